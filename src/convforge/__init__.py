@@ -1,0 +1,55 @@
+"""GPU convolution and tensor operations, with your own element-wise PyTorch code fused in."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import fusions, reference
+    from .fusion.binding import fuse
+    from .ops import (
+        conv,
+        conv_backward_data,
+        conv_backward_weight,
+        conv_transpose,
+        elementwise,
+        scale_tensor,
+        set_tensor,
+        tensor_op,
+    )
+    from .ops.plans import Plan, plan
+    from .reference import check
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Plan",
+    "check",
+    "conv",
+    "conv_backward_data",
+    "conv_backward_weight",
+    "conv_transpose",
+    "elementwise",
+    "fuse",
+    "fusions",
+    "plan",
+    "reference",
+    "scale_tensor",
+    "set_tensor",
+    "tensor_op",
+]
+
+_HOMES = {"fuse": ".fusion.binding", "plan": ".ops.plans", "Plan": ".ops.plans", "check": ".reference"}
+
+
+def __getattr__(name: str) -> Any:
+    """Names load at first use, so that `convforge --help` does not wait for PyTorch."""
+    if name not in __all__:
+        raise AttributeError(f"module 'convforge' has no attribute {name!r}")
+    if name in ("fusions", "reference"):
+        return importlib.import_module(f".{name}", __name__)
+    globals()[name] = getattr(importlib.import_module(_HOMES.get(name, ".ops"), __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,142 @@
+"""Decide whether a function would trace as it did before, without running it.
+
+Its bytecode names every global, closure variable and attribute that it can read. Their present
+values make its fingerprint. Tensors among them are only numbered: kernels read those afresh. When a
+value's state cannot be seen whole, there is no fingerprint, and the function is traced at each call.
+"""
+
+import builtins
+import dis
+import enum
+import functools
+import types
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+
+_MAX_DEPTH = 8
+_MAX_ITEMS = 64
+_PLAIN = frozenset({int, bool, str, bytes, range, types.NoneType, types.EllipsisType, torch.dtype, torch.device})
+_PURE_MODULES = ("torch", "math", "_operator", "builtins")
+_READS_STATE = ("is_", "get_", "are_", "open", "input", "eval", "exec", "globals", "vars", "locals", "__import__")
+_WRITES_STATE = ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME", "LOAD_SUPER_ATTR")
+_WALKED = (torch.Tensor, float, tuple, list, dict, *_PLAIN)  # an attribute of these adds nothing to their fingerprint
+_NO_SELF = object()
+
+Chain = tuple[str, str, tuple[str, ...]]  # the scope, a name in it, and attributes taken from that
+
+
+class Fixed:
+    """A base for our own callables, which are immutable and capture nothing."""
+
+
+class _Opaque(Exception):
+    pass
+
+
+def _scan(code: types.CodeType, outer: types.CodeType) -> Iterator[Chain]:
+    chain: Chain | None = None
+    for instruction in dis.get_instructions(code):
+        op, name = instruction.opname, instruction.argval
+        if op in ("LOAD_ATTR", "LOAD_METHOD") and chain:
+            chain = (chain[0], chain[1], (*chain[2], name))
+            continue
+        if op in _WRITES_STATE or (op == "STORE_DEREF" and name in outer.co_freevars):
+            raise _Opaque
+        if op == "EXTENDED_ARG":
+            continue
+        loads = op in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF") or "LOAD_FAST" in op
+        for loaded in (name if isinstance(name, tuple) else (name,)) if loads else (None,):
+            if chain:
+                yield chain
+            if op in ("LOAD_GLOBAL", "LOAD_NAME"):
+                chain = ("global", loaded, ())
+            elif loaded in outer.co_freevars:
+                chain = ("closure", loaded, ())
+            else:
+                chain = ("self", loaded, ()) if outer.co_argcount and loaded == outer.co_varnames[0] else None
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _scan(constant, outer)
+
+
+@functools.lru_cache(maxsize=1024)
+def _chains(code: types.CodeType, bound: bool) -> tuple[Chain, ...]:
+    return tuple(chain for chain in dict.fromkeys(_scan(code, code)) if bound or chain[0] != "self")
+
+
+def _function(fn: types.FunctionType, owner: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
+    code = fn.__code__
+    key: list[Hashable] = [code]
+    for scope, name, attributes in _chains(code, owner is not _NO_SELF):
+        if scope == "global":
+            value = fn.__globals__[name] if name in fn.__globals__ else getattr(builtins, name)
+        else:
+            value = owner if scope == "self" else (fn.__closure__ or ())[code.co_freevars.index(name)].cell_contents
+        for attribute in attributes:
+            if isinstance(value, _WALKED):
+                break
+            value = getattr(value, attribute)
+        key.append(_value(value, tensors, depth))
+    if fn.__defaults__ or fn.__kwdefaults__:
+        key.append(_value((fn.__defaults__, fn.__kwdefaults__), tensors, depth))
+    return tuple(key)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_pure(module: str | None, name: str) -> bool:
+    return (module or "").partition(".")[0] in _PURE_MODULES and not name.startswith(_READS_STATE)
+
+
+def _value(value: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
+    kind = type(value)
+    if kind is types.FunctionType or kind is types.BuiltinFunctionType or kind is type:
+        if _is_pure(value.__module__, value.__name__):
+            return value
+        if kind is not types.FunctionType or depth == _MAX_DEPTH:
+            raise _Opaque
+        return _function(value, _NO_SELF, tensors, depth + 1)
+    if kind is float:
+        return value.hex()  # equality would merge the zeros and split NaN
+    if kind in _PLAIN or isinstance(value, Fixed | enum.Enum):
+        return kind, value
+    if isinstance(value, torch.Tensor):
+        position = next((i for i, tensor in enumerate(tensors) if tensor is value), len(tensors))
+        tensors[position : position + 1] = [value]
+        return torch.Tensor, position
+    if depth == _MAX_DEPTH:
+        raise _Opaque
+    if kind is types.MethodDescriptorType and value.__objclass__ is torch._C.TensorBase:
+        return value
+    if kind is types.MethodType and type(value.__func__) is types.FunctionType:
+        return _function(value.__func__, value.__self__, tensors, depth + 1)
+    if kind is functools.partial:
+        items = [value.func, value.args, value.keywords]
+    elif kind in (tuple, list, torch.Size):
+        items = value
+    elif kind is dict:
+        items = [*value, *value.values()]
+    elif kind.__module__.startswith("torch.nn.modules.") and not _hooked(value):
+        items = [item for name, item in vars(value).items() if not name.startswith("_")]
+        items += [*value._parameters.values(), *value._buffers.values(), *value._modules.values()]
+    else:
+        raise _Opaque
+    if len(items) > _MAX_ITEMS:
+        raise _Opaque
+    return kind, *[_value(item, tensors, depth + 1) for item in items]
+
+
+def _hooked(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def fingerprint(fn: Any) -> tuple[Hashable | None, list[torch.Tensor]]:
+    """A key that changes whenever `fn` could trace differently, or None; and the tensors that it captures."""
+    tensors: list[torch.Tensor] = []
+    if isinstance(fn, torch.nn.Module) and not _hooked(fn) and not type(fn).__module__.startswith("torch."):
+        fn = fn.forward
+    try:
+        return _value(fn, tensors, 0), tensors
+    except (_Opaque, AttributeError, ValueError):  # the last two: a name that is not bound
+        return None, []

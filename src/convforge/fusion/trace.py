@@ -1,0 +1,178 @@
+"""Run a fusion once on symbols, and keep what it did as an expression."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from ..problem import dtypes
+from ..problem.expression import Expression
+from ..problem.outputs import Member
+from .binding import Fusion
+from .symbols import Leaf, Recorder, Symbol
+from .terms import Term, linearise, map_inputs
+
+MAX_NODES = 2000
+MAX_RESULTS = 32
+MAX_TENSORS = 32  # a kernel's arguments must fit in 4 KB
+
+_FACTORIES = ("tensor", "as_tensor", "scalar_tensor", "zeros", "ones", "full", "arange", "linspace", "eye")
+_NEEDS_DATA = ("tolist", "numpy", "__array__", "data_ptr")
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """A leaf's source counts through the value, the given tensors, and then `constants`."""
+
+    expression: Expression
+    leaves: tuple[Leaf, ...]  # one for each input of the expression; the value's comes first
+    scalars: tuple[Term, ...]
+    members: tuple[Member, ...]
+    shape: tuple[int, ...]  # that every member has, before any sum
+    is_tuple: bool
+    constants: tuple[torch.Tensor, ...]
+    reusable: bool  # False if it read a tensor that `capture` did not foresee
+    custom_backward: bool
+
+
+class _Lifting(TorchFunctionMode):
+    """Replaces each captured tensor by a symbol before any operation can bake its data in."""
+
+    def __init__(self, recorder: Recorder, known: dict[int, Callable[[], Symbol]], device: torch.device) -> None:
+        super().__init__()
+        self.recorder, self.known, self.device = recorder, known, device
+        self.symbols: dict[int, tuple[torch.Tensor, Symbol]] = {}
+        self.reusable = True
+
+    def lift(self, tensor: torch.Tensor) -> Symbol:
+        if isinstance(tensor, Symbol):
+            return tensor
+        if id(tensor) not in self.symbols:
+            if tensor.device == self.device and id(tensor) in self.known:
+                symbol = self.known[id(tensor)]()
+            elif tensor.device == self.device:
+                self.reusable, symbol = False, self.recorder.add_source("a captured tensor", tensor)
+            elif tensor.is_cpu and tensor.dim() == 0 and not tensor.requires_grad:  # PyTorch's one exception
+                self.reusable, symbol = False, self.recorder.constant(tensor.to(dtypes.widened(tensor.dtype)))
+            else:
+                raise ValueError(f"the function uses a tensor on {tensor.device}; expected one on {self.device}")
+            self.symbols[id(tensor)] = tensor, symbol
+        return self.symbols[id(tensor)][1]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _NEEDS_DATA:
+            raise ValueError(f"{name} cannot be fused: it needs a tensor's data")
+        args, kwargs = tree_map_only(torch.Tensor, self.lift, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and not isinstance(result, Symbol):
+            if name.removeprefix("new_") not in _FACTORIES:
+                raise ValueError(f"{name} cannot be fused; make that tensor outside, and pass it as an operand")
+            return self.recorder.constant(result)
+        return result
+
+
+def _operand_names(fusion: Fusion, skipped: int) -> list[str]:
+    try:
+        formals = [p.name for p in inspect.signature(fusion.fn).parameters.values() if p.kind != p.VAR_POSITIONAL]
+    except (TypeError, ValueError):  # PyTorch's built-in functions have no signature
+        formals = []
+    names = dict(enumerate(formals[skipped:]))
+    return [f"operand {names.get(i, i)!r}" for i in range(len(fusion.operands))]
+
+
+def _members(returned: Any, lift: Callable[[torch.Tensor], Symbol]) -> list[Symbol]:
+    members = list(returned) if isinstance(returned, tuple | list) else [returned]
+    if not members or not all(isinstance(member, torch.Tensor) for member in members):
+        raise TypeError(f"the function returns {returned!r}; expected a tensor, or a tuple of tensors")
+    if len(members) > MAX_RESULTS:
+        raise ValueError(f"the function returns {len(members)} tensors; the limit is {MAX_RESULTS}")
+    return [lift(member) for member in members]
+
+
+def _require_shape(members: Sequence[Symbol], shape: tuple[int, ...], names: Sequence[str]) -> None:
+    for member in members:
+        found = member.summed.shape if member.summed else tuple(member.shape)
+        if found != shape:
+            leaves = linearise([member.term])[1]
+            larger = [leaf for leaf in leaves if len(leaf.shape) > len(shape) or any(n not in (1, m) for n, m in zip(leaf.shape[::-1], shape[::-1], strict=False))]
+            cause = f": {names[larger[0].source]} {larger[0].shape} does not broadcast to it" if larger else ""
+            raise ValueError(f"a result has shape {found}; expected {shape}, or a sum over that{cause}")
+
+
+def trace(
+    argument: str,
+    fusion: Fusion,
+    captured: Sequence[torch.Tensor],
+    device: torch.device,
+    value: torch.Tensor | None = None,
+    value_type: torch.dtype | None = None,
+) -> Trace:
+    """Trace `fusion.fn(value, *operands)`. Its tensors are the operands that are tensors, then `captured`."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            return _trace(fusion, captured, device, value, value_type)
+    except (ValueError, TypeError) as error:
+        if type(error) in (ValueError, TypeError):
+            error.args = (f"{argument}: {error}",)
+        raise
+
+
+def _trace(
+    fusion: Fusion,
+    captured: Sequence[torch.Tensor],
+    device: torch.device,
+    value: torch.Tensor | None,
+    value_type: torch.dtype | None,
+) -> Trace:
+    named = zip(_operand_names(fusion, value is not None), fusion.operands, strict=True)
+    names = ["the value", *(name for name, operand in named if isinstance(operand, torch.Tensor))]
+    numbers = [operand for operand in fusion.operands if not isinstance(operand, torch.Tensor)]
+    recorder = Recorder(names + ["a captured tensor"] * len(captured), numbers)
+    known = {id(t): (lambda i=i, t=t: recorder.source(i, t)) for i, t in enumerate(captured, len(names))}
+    lifting = _Lifting(recorder, known, device)  # type: ignore[arg-type]
+
+    arguments: list[Any] = [] if value is None else [recorder.source(0, value, value_type)]
+    first = [symbol.term.detail for symbol in arguments]
+    sources = iter(range(1, len(names)))
+    for operand in fusion.operands:
+        if isinstance(operand, torch.Tensor):
+            number = next(sources)
+            if operand.device != device and (operand.dim() or not operand.is_cpu):
+                raise ValueError(f"{names[number]} is on {operand.device}; expected it on {device}")
+            operand = recorder.source(number, operand) if operand.device == device else lifting.lift(operand)
+        arguments.append(operand)
+    with lifting:
+        returned = fusion.fn(*arguments)
+    members = _members(returned, lifting.lift)
+
+    shapes = [member.summed.shape if member.summed else tuple(member.shape) for member in members]
+    shape = max(shapes, key=lambda s: (np.prod(s), len(s))) if value is None else tuple(value.shape)
+    _require_shape(members, shape, recorder.names)
+    expression, leaves, scalars = linearise([member.term for member in members], first)
+    if any(leaf.source == 0 and (leaf.offset or leaf.strides_in(shape) != first[0].strides_in(shape)) for leaf in leaves):
+        raise ValueError("a view that moves the value's elements cannot be fused; expected element-wise operations")
+    if len(expression.nodes) > MAX_NODES or len(leaves) > MAX_TENSORS:
+        raise ValueError(
+            f"the function has {len(expression.nodes)} operations on {len(leaves)} tensors; "
+            f"the limits are {MAX_NODES} and {MAX_TENSORS}"
+        )
+    if any(leaf.source == 0 for leaf in leaves[1:]):  # views of the value that cancel out
+        terms = [map_inputs(member.term, lambda leaf: first[0] if leaf.source == 0 else leaf) for member in members]
+        expression, leaves, scalars = linearise(terms, first)
+    return Trace(
+        expression,
+        tuple(leaves),
+        tuple(scalars),
+        tuple(Member(tuple(m.shape), m.dtype, m.summed.axes if m.summed else None) for m in members),
+        shape,
+        isinstance(returned, tuple | list),
+        tuple(constant.to(device) for constant in recorder.constants),
+        lifting.reusable,
+        recorder.custom_backward,
+    )

@@ -1,0 +1,187 @@
+"""How kernels reach memory, and the hooks through which a fusion runs.
+
+A kernel says where it is with an `index`, one coordinate for each axis, and `inside`, one mask (or
+None) for each. Coordinates are scalars, [rows, 1] or [1, columns], and everything else follows by
+broadcasting. These functions create no tensors, so Triton and Gluon kernels both call them.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc
+
+from .formats import decode, encode
+
+
+class View(NamedTuple):
+    pointer: Any
+    strides: Any  # None along an axis that is broadcast
+    dtype: tl.constexpr  # what the bits mean, which the pointer's type may not say
+    wide: tl.constexpr  # offsets need 64 bits
+
+
+class Hook(NamedTuple):
+    function: Any  # (inputs, scalars) -> results, or None to pass the first input on
+    operands: Any
+    scalars: Any
+
+
+class Target(NamedTuple):
+    """Where one result goes. Along a folded side of the tile, only the tile's sum is stored."""
+
+    view: View
+    fold_rows: tl.constexpr
+    fold_columns: tl.constexpr
+
+
+class Divisor(NamedTuple):
+    value: Any
+    magic: Any  # None where the dividend needs 64 bits
+    shift: Any
+
+
+class Border(NamedTuple):
+    """Padding that repeats the input."""
+
+    left: Any
+    length: Any
+    mode: tl.constexpr
+
+
+@triton.jit
+def await_inputs(overlap: tl.constexpr) -> None:
+    """Call before touching memory: the kernel may have started while the one before it still runs."""
+    if overlap:
+        gdc.gdc_wait()
+        gdc.gdc_launch_dependents()
+
+
+@triton.jit
+def divide(n: tl.tensor, by: Divisor) -> tl.tuple:
+    """Quotient and remainder of a non-negative n, by multiplication: the GPU has no integer divider."""
+    if by.magic is None:
+        quotient = n // by.value
+    else:
+        unsigned = n.to(tl.uint32)
+        quotient = ((tl.umulhi(unsigned, by.magic.to(tl.uint32)) + unsigned) >> by.shift.to(tl.uint32)).to(tl.int32)
+    return quotient, n - quotient * by.value
+
+
+@triton.jit
+def unravel(n: tl.tensor, sizes: tl.tuple) -> tl.tuple:
+    """The digits of n, outermost first. The outermost is not reduced, so it shows when n is too large."""
+    digits = ()
+    for i in tl.static_range(len(sizes) - 1, 0, -1):
+        n, digit = divide(n, sizes[i])
+        digits = (digit,) + digits
+    return (n,) + digits
+
+
+@triton.jit
+def unpad(position: tl.tensor, border: Border) -> tl.tensor:
+    """The input position that a position in the padded input repeats."""
+    at = position - border.left
+    last = border.length - 1
+    if border.mode == "reflect":
+        at = last - tl.abs(last - tl.abs(at))
+    elif border.mode == "circular":
+        at = tl.where(at < 0, at + border.length, tl.where(at > last, at - border.length, at))
+    else:
+        at = tl.minimum(tl.maximum(at, 0), last)
+    return at
+
+
+@triton.constexpr_function
+def _is_column(shape: Any) -> bool:
+    return len(shape) == 2 and shape[0] == 1 and shape[1] != 1
+
+
+@triton.jit
+def _address(view: View, index: tl.tuple, inside: tl.tuple) -> tl.tuple:
+    """Rows and columns are gathered apart, so that only the last addition is as large as the tile."""
+    rows, columns, row_mask, column_mask = 0, 0, True, True
+    for i in tl.static_range(len(index)):
+        if view.strides[i] is not None:
+            offset = (index[i].to(tl.int64) if view.wide else index[i]) * view.strides[i]
+            if _is_column(index[i].shape):
+                columns += offset
+                if inside[i] is not None:
+                    column_mask &= inside[i]
+            else:
+                rows += offset
+                if inside[i] is not None:
+                    row_mask &= inside[i]
+    return view.pointer + rows + columns, row_mask & column_mask
+
+
+@triton.jit
+def all_inside(inside: tl.tuple) -> tl.tensor:
+    mask = True
+    for i in tl.static_range(len(inside)):
+        if inside[i] is not None:
+            mask &= inside[i]
+    return mask
+
+
+@triton.jit
+def load(view: View, index: tl.tuple, inside: tl.tuple) -> tl.tensor:
+    pointer, mask = _address(view, index, inside)
+    return decode(tl.load(pointer, mask, 0.0), view.dtype)
+
+
+@triton.jit
+def evaluate(hook: Hook, inputs: tl.tuple, index: tl.tuple, inside: tl.tuple, staged: tl.tensor) -> tl.tuple:
+    """Apply the hook to `inputs` and its operands. An operand given as None is the tile `staged`."""
+    for i in tl.static_range(len(hook.operands)):
+        if hook.operands[i] is None:
+            inputs += (staged,)
+        else:
+            inputs += (load(hook.operands[i], index, inside),)
+    if hook.function is not None:
+        inputs = hook.function(inputs, hook.scalars)
+    return inputs
+
+
+@triton.jit
+def read_factor(prologue: Hook, index: tl.tuple, inside: tl.tuple) -> tl.tensor:
+    """A tile of one factor of the product: zero outside the tensor, whatever the prologue makes of zero."""
+    value = evaluate(prologue, (), index, inside, None)[0]
+    if prologue.function is not None:
+        dtype: tl.constexpr = prologue.operands[0].dtype
+        stored: tl.constexpr = prologue.operands[0].pointer.dtype.element_ty
+        value = decode(encode(tl.where(all_inside(inside), value, 0), dtype, stored), dtype)
+    return value
+
+
+@triton.jit
+def _store(view: View, value: tl.tensor, index: tl.tuple, inside: tl.tuple) -> None:
+    pointer, mask = _address(view, index, inside)
+    tl.store(pointer, encode(value, view.dtype, view.pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def store(target: Target, value: tl.tensor, index: tl.tuple, inside: tl.tuple, tile: tl.tuple) -> None:
+    """`tile` numbers this tile along each axis; it stands in for the coordinates that are folded."""
+    if target.fold_rows or target.fold_columns:
+        value = tl.where(all_inside(inside), value, 0)
+        if target.fold_rows and target.fold_columns:
+            value = tl.sum(tl.sum(value, 0), 0)
+        else:
+            value = tl.sum(value, 0 if target.fold_rows else 1, keep_dims=True)
+        at, mask = (), ()
+        for i in tl.static_range(len(index)):
+            if target.fold_columns if _is_column(index[i].shape) else target.fold_rows:
+                at, mask = at + (tile[i],), mask + (None,)
+            else:
+                at, mask = at + (index[i],), mask + (inside[i],)
+        _store(target.view, value, at, mask)
+    else:
+        _store(target.view, value, index, inside)
+
+
+@triton.jit
+def finish(epilogue: Hook, targets: tl.tuple, inputs: tl.tuple, index: tl.tuple, inside: tl.tuple, tile: tl.tuple) -> None:
+    results = evaluate(epilogue, inputs, index, inside, None)
+    for i in tl.static_range(len(targets)):
+        store(targets[i], results[i], index, inside, tile)

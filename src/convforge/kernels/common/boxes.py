@@ -1,0 +1,152 @@
+"""Choose the box of pixels that a tile covers, and describe it to `taps`."""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+
+from ...problem.conv import ConvProblem
+from ...problem.geometry import Direction
+from ...problem.window import Axis
+from ..family import cdiv
+from .arguments import CHANNELS, divisor
+from .sums import Tiling
+from .taps import Schedule, TapAxis
+
+_SAMPLED_TAPS = 64  # of a longer filter, this many stand for the rest in the estimate
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One axis as the tap loop walks it; see `taps.TapAxis`."""
+
+    length: int
+    source: int
+    taps: int = 1
+    step: int = 1
+    dilation: int = 1
+    shift: int = 0
+    phases: int = 1
+    reversed: bool = False
+
+    @staticmethod
+    def along(axis: Axis, backward: bool) -> "Sweep":
+        if backward:
+            return Sweep(axis.input, axis.output, axis.filter, 1, axis.dilation, axis.span - 1 - axis.left, axis.stride, True)
+        return Sweep(axis.output, axis.input, axis.filter, axis.stride, axis.dilation, axis.left)
+
+    @property
+    def period(self) -> int:
+        return self.phases // math.gcd(self.phases, self.dilation)
+
+    def boxes(self, box: int) -> int:
+        """In one phase."""
+        return cdiv(cdiv(self.length, self.phases), box)
+
+    def visits(self, box: int) -> float:
+        """Pairs of a box and a tap that see some of the operand."""
+        sample = range(0, self.taps, cdiv(self.taps, _SAMPLED_TAPS))
+        total, pitch = 0, box * self.step
+        for tap in sample:
+            start = -((self.shift - tap * self.dilation) // self.phases)
+            first = max(cdiv(self.step - pitch - start, pitch), 0)
+            total += max(min(cdiv(self.source - start, pitch), self.boxes(box)) - first, 0)
+        return total * self.taps / len(sample)
+
+
+def sweeps(problem: ConvProblem) -> tuple[Sweep, ...]:
+    backward = problem.direction is Direction.BACKWARD_DATA
+    return (Sweep(problem.batch, problem.batch), *(Sweep.along(axis, backward) for axis in problem.window))
+
+
+@dataclass(frozen=True)
+class Cover:
+    """Boxes of one shape laid over the pixels."""
+
+    sweeps: tuple[Sweep, ...]
+    box: tuple[int, ...]
+    visits: float  # pairs of a box and a tap that are multiplied
+
+    @property
+    def phases(self) -> int:
+        return math.prod(sweep.phases for sweep in self.sweeps)
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return tuple(sweep.boxes(box) * sweep.phases for sweep, box in zip(self.sweeps, self.box, strict=True))
+
+    @property
+    def boxes(self) -> int:
+        return math.prod(self.counts)
+
+    @property
+    def overhangs(self) -> bool:
+        return any(sweep.length % box for sweep, box in zip(self.sweeps, self.box, strict=True))
+
+    def axes(self) -> tuple[TapAxis, ...]:
+        phased = self.phases > 1
+        return tuple(
+            TapAxis(
+                length=sweep.length,
+                source=sweep.source,
+                log_box=box.bit_length() - 1,
+                boxes=divisor(sweep.boxes(box)),
+                taps=sweep.taps,
+                step=sweep.step,
+                move=divisor(sweep.dilation * sweep.period // sweep.phases),
+                shift=sweep.shift,
+                first_tap=sweep.taps - 1 if sweep.reversed else 0,
+                tap_step=-sweep.period if sweep.reversed else 1,
+                phases=divisor(sweep.phases) if phased else None,
+                period=divisor(sweep.period) if phased else None,
+            )
+            for sweep, box in zip(self.sweeps, self.box, strict=True)
+        )
+
+    def schedule(self, groups: int, columns: int, wave: int) -> Schedule:
+        per_phase = self.boxes // self.phases * groups * columns
+        wave = min(wave, per_phase)
+        one_round = divisor(wave * self.phases) if self.phases > 1 else None
+        return Schedule(self.axes(), divisor(columns), divisor(groups), per_phase, wave, one_round)
+
+    def tiling(self, groups: int, columns: int) -> Tiling:
+        images, *spatial = self.counts
+        return Tiling((1, *range(3, 3 + len(spatial))), (CHANNELS,), (groups, images, columns, *spatial))
+
+
+@functools.lru_cache(maxsize=256)
+def _best(sweeps: tuple[Sweep, ...], pixels: int, reach: int, skips: bool, line: int, per_image: bool) -> Cover:
+    options = []
+    for sweep in sweeps:
+        pitch = max(sweep.step, sweep.phases)
+        sizes = [1 << n for n in range(pixels.bit_length()) if n == 0 or pitch << n <= reach]
+        options.append({box: (sweep.visits(box), sweep.boxes(box) * sweep.phases) for box in sizes})
+    taps = math.prod(sweep.taps / sweep.phases for sweep in sweeps)
+
+    best: tuple[float, Cover] | None = None
+    for inner in itertools.product(*options[1:]):
+        if (images := pixels // math.prod(inner)) == 0:
+            continue
+        box = (images, *inner)
+        visits, boxes = (math.prod(option[size][i] for option, size in zip(options, box, strict=True)) for i in (0, 1))
+        cost: float = visits + boxes / 2 if skips else boxes * (taps + 0.5)  # a tile's store costs about half a tap
+        cost *= 1 + max(line / box[-1] - 1, 0) / 16
+        # Among near equals, prefer pixels that are neighbours in memory.
+        cost *= 1 + 0.002 * math.log2(images) + 0.002 * math.log2(pixels / box[-1])
+        if per_image and images > 1:
+            cost *= 4
+        if best is None or cost < best[0]:
+            best = cost, Cover(sweeps, box, visits if skips else boxes * taps)
+    assert best is not None
+    return best[1]
+
+
+def cover(problem: ConvProblem, pixels: int, reach: int = 2**30) -> Cover:
+    """The box of `pixels` that needs the fewest steps. `reach` bounds its extent in memory along any axis."""
+    if problem.direction is Direction.BACKWARD_WEIGHT:
+        return _best(sweeps(problem), pixels, reach, False, 1, False)
+    # Channels-first tensors are read and written along the last axis, a 32-byte sector at a time.
+    lines = [32 // r.tensor.dtype.itemsize for r in problem.results if not r.summed and r.tensor.strides[-1] == 1]
+    # A sum over each image can be taken inside the tile only if the box stays in one image.
+    per_image = any(1 not in r.summed and set(range(3, len(problem.sizes))) <= set(r.summed) for r in problem.results)
+    return _best(sweeps(problem), pixels, reach, True, max(lines, default=1), per_image)

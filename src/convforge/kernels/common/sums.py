@@ -1,0 +1,109 @@
+"""Sums that span several programs. Each writes a slice of its own, and a second kernel adds the
+slices in a fixed order, so the result has the same bits every time."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import triton
+import triton.language as tl
+
+from ...problem.expression import ElementwiseProblem, Expression, Fused, Result
+from ...problem.strided import Strided, memory_order
+from ...runtime.steps import Integer, Launch
+from ..family import Recipe, cdiv, next_power_of_2
+from . import arguments, axes
+from .access import Hook, Target, View, await_inputs, finish, load, unravel
+
+
+@triton.jit
+def add_slices(
+    partial: View,
+    slices: tl.tensor,
+    size: tl.tensor,
+    sizes: tl.tuple,
+    epilogue: Hook,
+    targets: tl.tuple,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    program = tl.program_id(0).to(tl.int64) if partial.wide else tl.program_id(0)
+    flat = program * BLOCK + tl.arange(0, BLOCK)[None, :]
+    total = tl.zeros([ROWS, BLOCK], partial.dtype)
+    for first in range(0, slices, ROWS):
+        rows = first + tl.arange(0, ROWS)[:, None]
+        total += load(partial, (rows, flat), (rows < slices, flat < size))
+    index = unravel(flat, sizes)
+    finish(epilogue, targets, (tl.sum(total, 0, keep_dims=True),), index, [flat < size for _ in index], index)
+
+
+def _block_shape(size: int, processors: int) -> tuple[int, int]:
+    """Rows and columns of a program. Few sums spread over the GPU by taking many slices at once."""
+    columns = min(max(next_power_of_2(size // (2 * processors)), 8), 512, max(next_power_of_2(size), 2))
+    return (2048 if columns > 8 else 8192) // columns, columns
+
+
+def add_up(recipe: Recipe, partial: Strided, slices: int, order: Sequence[int], then: ElementwiseProblem) -> None:
+    """Add `slices` dense tensors, each with its axes in `order`, and run `then` on the total."""
+    size = math.prod(then.sizes)
+    then = axes.regroup(then, axes.mergeable(then, order) or [[]])
+    stacked = replace(partial, sizes=(slices, size), strides=(size, 1))
+    wide = stacked.span >= 2**30
+    rows, block = _block_shape(size, recipe.device.processors)
+    last = len(then.sizes) - 1
+    with routed(recipe, then.sizes, then.results, vector_axis=last) as targets:
+        args = (
+            arguments.view(stacked, recipe.device, 1)._replace(wide=tl.constexpr(wide)),
+            Integer(slices, wide=wide),
+            arguments.vector_length(size),
+            tuple(arguments.divisor(length, wide) for length in then.sizes),
+            arguments.epilogue_hook(then.function, recipe.device, last),
+            targets,
+            *map(tl.constexpr, (rows, block, recipe.device.overlaps_launches)),
+        )
+        recipe.steps.append(Launch("reduce", add_slices, cdiv(size, block), args, {"num_warps": 8}))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Which axes run along the two sides of a kernel's tile, and how many tiles cover each axis."""
+
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    counts: tuple[int, ...]
+
+
+def _folds(side: Sequence[int], result: Result, sizes: Sequence[int], counts: Sequence[int]) -> bool:
+    """A side can be summed inside the tile unless it runs along an axis that the result keeps."""
+    kept = [axis for axis in side if axis not in result.summed]
+    return len(kept) < len(side) and all(counts[axis] == sizes[axis] for axis in kept)
+
+
+@contextmanager
+def routed(
+    recipe: Recipe,
+    sizes: Sequence[int],
+    results: Sequence[Result],
+    tiling: Tiling | None = None,
+    vector_axis: int | None = arguments.CHANNELS,
+) -> Iterator[tuple[Target, ...]]:
+    """The targets for a kernel launched inside the block; on leaving it, the sums are completed."""
+    tiling = tiling or Tiling((), (), tuple(sizes))
+    targets, pending = [], []
+    for result in results:
+        tensor = result.tensor
+        folds = [_folds(side, result, sizes, tiling.counts) for side in (tiling.rows, tiling.columns)]
+        if result.summed:
+            folded = (*(tiling.rows if folds[0] else ()), *(tiling.columns if folds[1] else ()))
+            lengths = [tiling.counts[axis] if axis in folded else size for axis, size in enumerate(sizes)]
+            kept = [axis for axis in memory_order(tensor.strides) if axis not in result.summed]
+            tensor = recipe.scratch(tensor.dtype, lengths, [*result.summed, *kept])
+            pending.append((tensor, math.prod(lengths[axis] for axis in result.summed), kept, result.tensor))
+        targets.append(Target(arguments.view(tensor, recipe.device, vector_axis), *map(tl.constexpr, folds)))
+    yield tuple(targets)
+    for partial, slices, order, total in pending:
+        copy = ElementwiseProblem(total.sizes, Fused(Expression.identity(total.dtype)), (Result(total),))
+        add_up(recipe, partial, slices, order, copy)

@@ -1,0 +1,33 @@
+"""The CPU family: PyTorch's own primitives, with the same meaning as the GPU kernels."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ...problem.conv import ConvProblem
+from ...problem.expression import ElementwiseProblem
+from ...runtime.device import Device
+from ...runtime.steps import HostStep
+from ..family import Offer
+from .conv import convolve
+from .fused import finish
+
+
+def _offer(run: Callable[[Sequence[Any]], None]) -> list[Offer]:
+    def plainly(arguments: Sequence[Any]) -> None:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            run(arguments)
+
+    return [Offer("cpu", lambda recipe: recipe.steps.append(HostStep("cpu", plainly)), 0, 0)]
+
+
+def conv_offers(problem: ConvProblem, device: Device) -> list[Offer]:
+    def run(arguments: Sequence[Any]) -> None:
+        finish(arguments, problem.epilogue, problem.sizes, problem.results, convolve(problem, arguments))
+
+    return _offer(run)
+
+
+def elementwise_offers(problem: ElementwiseProblem, device: Device) -> list[Offer]:
+    return _offer(lambda arguments: finish(arguments, problem.function, problem.sizes, problem.results))

@@ -1,0 +1,70 @@
+"""The sum of a convolution, through ATen."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ...problem.conv import ConvProblem, Operand
+from ...problem.geometry import Direction
+from ...problem.window import Window
+from .fused import apply, narrow, tensor_of
+
+
+def _factor(arguments: Sequence[Any], operand: Operand, dtype: torch.dtype) -> torch.Tensor:
+    tensor = tensor_of(arguments, operand.tensor)
+    if operand.prologue is not None:
+        tensor = narrow(apply(arguments, operand.prologue)[0], tensor.dtype).expand(tensor.shape)
+    return tensor.to(dtype)
+
+
+def _image(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.transpose(0, 1).flatten(1, 2)
+
+
+def _pad_by(image: torch.Tensor, pads: Sequence[tuple[int, int]]) -> torch.Tensor:
+    """Negative amounts crop. Growing comes first, since a crop may remove more than the image holds."""
+    for part in (max, min):
+        amounts = [part(amount, 0) for pair in reversed(pads) for amount in pair]
+        image = F.pad(image, amounts) if any(amounts) else image
+    return image
+
+
+def _padded(x: torch.Tensor, window: Window) -> tuple[torch.Tensor, list[int]]:
+    """x with the padding that ATen cannot add itself, and the even padding that it can."""
+    pads, even = [], []
+    for dim, axis in enumerate(window, 2):
+        if axis.mode != "zeros":
+            at, last = torch.arange(axis.reach, device=x.device) - axis.left, axis.input - 1
+            repeated = {"reflect": last - (last - at.abs()).abs(), "circular": at % axis.input}
+            x = x.index_select(dim, repeated.get(axis.mode, at.clamp(0, last)))
+            axis = axis.padded()
+        spare = axis.input + 2 * axis.left - axis.reach
+        native = 0 <= spare < axis.stride
+        pads.append((0, 0) if native else (axis.left, axis.reach - axis.input - axis.left))
+        even.append(axis.left if native else 0)
+    return _pad_by(x, pads), even
+
+
+def convolve(problem: ConvProblem, arguments: Sequence[Any]) -> torch.Tensor:
+    # Doubles hold int8's sums exactly, and ATen's integer convolutions are few and slow.
+    dtype = problem.accumulator if problem.dtype.is_floating_point else torch.float64
+    a, b = _image(_factor(arguments, problem.a, dtype)), _factor(arguments, problem.b, dtype)
+    window, groups = problem.window, problem.groups
+    stride, dilation, none = [s.stride for s in window], [s.dilation for s in window], [0] * len(window)
+    if problem.direction is Direction.BACKWARD_WEIGHT:
+        x, padding = _padded(a, window)
+        like = x.new_empty(groups * problem.sizes[1], *problem.sizes[2:])
+        total = torch.ops.aten.convolution_backward(
+            _image(b), x, like, None, stride, padding, dilation, False, none, groups, (False, True, False)
+        )[1].unflatten(0, (groups, -1))
+    else:
+        if problem.direction is Direction.FORWARD:
+            x, padding = _padded(a, window)
+            total = torch.convolution(x, b.flatten(0, 1), None, stride, padding, dilation, False, none, groups)
+        else:
+            whole = torch.convolution(a, b.transpose(1, 2).flatten(0, 1), None, stride, none, dilation, True, none, groups)
+            total = _pad_by(whole, [(-axis.left, axis.input + axis.left - axis.reach) for axis in window])
+        total = total.unflatten(1, (groups, -1)).transpose(0, 1)
+    return total if problem.dtype.is_floating_point else total.long().int()

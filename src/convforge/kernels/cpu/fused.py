@@ -1,0 +1,49 @@
+"""Run an expression with PyTorch's operations, and store its results as the GPU kernels do."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...fusion.primitives import evaluate
+from ...problem import dtypes
+from ...problem.expression import Fused, Result
+from ...problem.strided import Strided
+
+
+def tensor_of(arguments: Sequence[Any], strided: Strided) -> torch.Tensor:
+    base = arguments[strided.slot]
+    return base.as_strided(strided.sizes, strided.strides, base.storage_offset() + strided.offset // base.itemsize)
+
+
+def apply(arguments: Sequence[Any], fused: Fused, *values: torch.Tensor) -> list[torch.Tensor]:
+    inputs = [*values, *(tensor_of(arguments, operand) for operand in fused.operands)]
+    return evaluate(fused.expression, inputs, [arguments[scalar.slot] for scalar in fused.scalars])
+
+
+def narrow(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Round half to even; integers and fp8 saturate."""
+    if value.dtype == dtype:
+        return value
+    if dtype in dtypes.FP8:
+        return value.float().clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
+    if dtype in dtypes.INTEGER:
+        low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        if not value.is_floating_point():
+            return value.long().clamp(low, high).to(dtype)
+        whole = value.double().nan_to_num(0).round().clamp(low, high)
+        return torch.where(whole >= high, high, whole.to(dtype))  # int64's largest is no double
+    return value.to(dtype)
+
+
+def finish(
+    arguments: Sequence[Any], fused: Fused, sizes: Sequence[int], results: Sequence[Result], *values: torch.Tensor
+) -> None:
+    outputs = []
+    for value, result in zip(apply(arguments, fused, *values), results, strict=True):
+        value = value.expand(sizes).sum(result.summed, keepdim=True) if result.summed else value
+        outputs.append(narrow(value, result.tensor.dtype))
+    if len(results) > 1:  # one may be an operand itself, whose memory another is about to overwrite
+        outputs = [output.clone() for output in outputs]
+    for output, result in zip(outputs, results, strict=True):
+        tensor_of(arguments, result.tensor).copy_(output)

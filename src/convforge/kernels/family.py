@@ -1,0 +1,58 @@
+"""What a kernel family hands to planning."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from ..problem.strided import WORKSPACE, Strided, dense_strides
+from ..runtime.device import Device
+from ..runtime.steps import Step
+
+_SCRATCH_ALIGNMENT = 256
+
+
+@dataclass
+class Recipe:
+    """Collects the steps of a plan and the scratch memory that they need."""
+
+    device: Device
+    steps: list[Step] = field(default_factory=list)
+    workspace_bytes: int = 0
+
+    def scratch(self, dtype: torch.dtype, sizes: Sequence[int], order: Sequence[int], pitch: int = 1) -> Strided:
+        """A tensor in the workspace, whose innermost axis is padded to a multiple of `pitch`."""
+        padded = [cdiv(size, pitch) * pitch if axis == order[-1] else size for axis, size in enumerate(sizes)]
+        tensor = Strided(WORKSPACE, dtype, tuple(sizes), dense_strides(padded, order), self.workspace_bytes)
+        self.workspace_bytes += cdiv(math.prod(padded) * dtype.itemsize, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        return tensor
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One way to run a problem.
+
+    `rate` depends on the layer alone, never on batch or image size. Planning uses it to keep one
+    offer of each `size_class`, which bounds the kernels that a layer can ever compile.
+    """
+
+    name: str
+    build: Callable[[Recipe], None]
+    seconds: float  # estimated, for this problem
+    rate: float  # estimated seconds for one window position, on a full GPU
+    size_class: int = 0
+
+
+@dataclass(frozen=True)
+class Refusal:
+    name: str
+    reason: str
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << (max(n, 1) - 1).bit_length()

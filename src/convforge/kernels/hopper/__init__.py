@@ -1,0 +1,45 @@
+"""The Hopper family: Gluon kernels on TMA, wgmma and warp specialisation."""
+
+import functools
+import warnings
+
+import torch
+import triton
+
+from ...problem.conv import ConvProblem
+from ...problem.geometry import Direction
+from ...runtime.device import Device
+from ..family import Offer, Refusal
+from .maps import MAX_STEP
+
+# Gluon is experimental and we pass its parameters ourselves, so only known releases are trusted.
+_TRITON_RELEASES = ("3.6", "3.7", "3.8")
+
+
+@functools.cache
+def _triton_fault() -> str | None:
+    if ".".join(triton.__version__.split(".")[:2]) in _TRITON_RELEASES:
+        return None
+    fault = f"the Hopper kernels need Triton {', '.join(_TRITON_RELEASES)}, and this is {triton.__version__}"
+    warnings.warn(f"{fault}; convforge will use its slower portable kernels", stacklevel=1)
+    return fault
+
+
+def _fault(problem: ConvProblem, device: Device) -> str | None:
+    if not device.hopper:
+        return "it needs an NVIDIA Hopper GPU"
+    if problem.dtype == torch.float64 or (problem.dtype == torch.float32 and not problem.tf32):
+        return "wgmma multiplies neither fp64 nor IEEE fp32"
+    if any(axis.stride > MAX_STEP for axis in problem.window):
+        return f"TMA walks strides of at most {MAX_STEP}"
+    return _triton_fault()
+
+
+def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
+    if fault := _fault(problem, device):
+        return [Refusal("hopper", fault)]
+    from . import tap_plan, tiles, weight_plan  # Gluon cannot be imported everywhere
+
+    if problem.direction is Direction.BACKWARD_WEIGHT:
+        return [weight_plan.offer(problem, device, shape) for shape in tiles.WEIGHT_SHAPES]
+    return [tap_plan.offer(problem, device, shape) for shape in tiles.TAP_SHAPES]

@@ -1,0 +1,91 @@
+"""Tensor maps over a problem's tensors, and TMA's conditions for making one."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from ...problem.conv import ConvProblem
+from ...problem.geometry import Direction
+from ...problem.strided import VECTOR_BYTES, Strided
+from ...runtime.steps import Pointer, TensorMap
+from ..common.arguments import CHANNELS
+
+MAX_STEP = 8  # the longest traversal stride
+MAX_BOX = 256  # a box's extent in memory, along any axis
+_MAX_STRIDE_BYTES = 2**40
+
+
+def _addressable(tensor: Strided, inner: int) -> bool:
+    strides = [s for axis, s in enumerate(tensor.strides) if axis != inner and tensor.sizes[axis] > 1]
+    return (
+        tensor.contiguous_along(inner)
+        and tensor.vector_bytes(inner) == VECTOR_BYTES
+        and all(0 < stride * tensor.dtype.itemsize < _MAX_STRIDE_BYTES for stride in strides)
+    )
+
+
+def reads_image(tensor: Strided) -> bool:
+    groups, _, channels, *_ = tensor.sizes
+    return _addressable(tensor, CHANNELS) and (groups == 1 or tensor.strides[0] == channels)
+
+
+def writes_image(tensor: Strided) -> bool:
+    """A store runs on to the next 16 bytes, so rows must end on them."""
+    size = tensor.dtype.itemsize
+    movable = size <= 4 and tensor.dtype != torch.bool
+    return movable and reads_image(tensor) and tensor.sizes[CHANNELS] * size % VECTOR_BYTES == 0
+
+
+def filter_axis(tensor: Strided) -> int | None:
+    """The channel axis along which TMA can read a filter. wgmma transposes only 16-bit operands."""
+    axes = (CHANNELS, 1) if tensor.dtype.itemsize == 2 else (CHANNELS,)
+    return next((axis for axis in axes if _addressable(tensor, axis) and _tap_axis(tensor)[1] < 2**31), None)
+
+
+def needs_staging(problem: ConvProblem) -> tuple[bool, bool]:
+    """For each factor. TMA feeds the tensor cores directly, so a prologue is a pass before the kernel."""
+    a, b = problem.a, problem.b
+    image = problem.direction is Direction.BACKWARD_WEIGHT
+    direct = reads_image(b.tensor) if image else filter_axis(b.tensor) is not None
+    return a.prologue is not None or not reads_image(a.tensor), b.prologue is not None or not direct
+
+
+def _tap_axis(tensor: Strided) -> tuple[int, int]:
+    """The stride and length of one axis on which every tap lies."""
+    unit = math.gcd(*tensor.strides[3:]) or VECTOR_BYTES
+    return unit, 1 + sum((size - 1) * stride for size, stride in zip(tensor.sizes[3:], tensor.strides[3:], strict=True)) // unit
+
+
+def tap_strides(tensor: Strided) -> tuple[int, ...]:
+    return tuple(stride // _tap_axis(tensor)[0] for stride in tensor.strides[3:])
+
+
+def _map(
+    tensor: Strided, axes: Sequence[tuple[int, int]], box: Sequence[int], steps: Sequence[int], tf32: bool
+) -> TensorMap:
+    """`axes` holds lengths and strides, outermost first."""
+    return TensorMap(
+        Pointer(tensor.slot, tensor.offset, tensor.dtype, tensor.alignment),
+        sizes=tuple(size for size, _ in axes),
+        strides=(*(stride or VECTOR_BYTES for _, stride in axes[:-1]), 1),
+        box=tuple(box),
+        steps=tuple(step if extent > 1 else 1 for step, extent in zip(steps, box, strict=True)),
+        block=(*(1 for _ in box[2:]), math.prod(box[:-1]), box[-1]),
+        round_to_tf32=tf32,
+    )
+
+
+def image(tensor: Strided, box: Sequence[int], steps: Sequence[int], channels: int, tf32: bool = False) -> TensorMap:
+    """Copies a box of pixels, `steps` apart, by `channels`."""
+    groups, _, depth, *_ = tensor.sizes
+    axes = [(tensor.sizes[axis], tensor.strides[axis]) for axis in (1, *range(3, len(tensor.sizes)))]
+    return _map(tensor, [*axes, (groups * depth, 1)], (*box, channels), (*steps, 1), tf32)
+
+
+def filters(tensor: Strided, width: int, depth: int, tf32: bool) -> TensorMap:
+    """Copies one tap's `width` result channels by `depth` summed channels."""
+    unit, taps = _tap_axis(tensor)
+    order, box = ((1, CHANNELS), (width, depth)) if filter_axis(tensor) == CHANNELS else ((CHANNELS, 1), (depth, width))
+    axes = [(tensor.sizes[0], tensor.strides[0]), (taps, unit), *((tensor.sizes[i], tensor.strides[i]) for i in order)]
+    return _map(tensor, axes, (1, 1, *box), (1, 1, 1, 1), tf32)

@@ -1,0 +1,143 @@
+"""Forward and backward data: [pixels] x [channels of the result], summed over taps and channels.
+
+A step is one TMA load of the tile's box, shifted for a tap, and one of that tap's filter. What lies
+outside a tensor arrives as zeros, and that is the padding. Groups lie side by side along the
+channel axis of the image tensors, since 3-D images use all five axes that a tensor map has.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from ...runtime.gluon import sync_warps
+from ..common import taps
+from ..common.access import Hook, evaluate, store
+from ..common.formats import encode
+from . import pipeline
+from .pipeline import Config, Ring, Stages, as_box
+
+
+class TapJob(NamedTuple):
+    items: Any
+    schedule: taps.Schedule
+    source: Any  # tensor map [N, spatial..., G * depth]
+    filters: Any  # for each of the widths, a tensor map [G, tap, width, depth] or [G, tap, depth, width]
+    tap_strides: Any  # along the filter map's tap axis
+    depth: Any
+    width: Any
+    epilogue: Hook
+    targets: Any  # None for the result that leaves through `output`
+    output: Any  # a tensor map, or None
+    residual: Any  # a tensor map for the epilogue's operand that is None; it lands in the staging buffers
+    staged: Any  # constant: slices that the staging buffers hold
+
+
+class Staging(NamedTuple):
+    buffers: Any
+    fetched: Any
+
+
+@gluon.jit
+def _locate(job: TapJob, number: gl.tensor, C: Config) -> gl.tuple:
+    tile = taps.locate(job.schedule, number)
+    return tile, taps.count_taps(tile) * ((job.depth + C.k - 1) // C.k)
+
+
+@gluon.jit
+def _load_taps(job: TapJob, tile: taps.Tile, corner: gl.tuple, tap: gl.tensor, channel: gl.tensor, ring: Ring, step: gl.tensor, C: Config) -> gl.tensor:
+    """One loop for each spatial axis that `corner` does not yet fix."""
+    i: gl.constexpr = len(corner)
+    if i < len(tile.spans):
+        for j in range(tile.spans[i].count):
+            at = tile.spans[i].source + j * job.schedule.axes[i].move.value
+            own = (tile.spans[i].tap + j * job.schedule.axes[i].tap_step) * job.tap_strides[i - 1]
+            step = _load_taps(job, tile, corner + (at,), tap + own, channel, ring, step, C)
+    else:
+        slot, ready = pipeline.acquire(ring, step, C)
+        corner += (tile.group * job.depth + channel,)
+        tma.async_copy_global_to_shared(job.source, corner, ready, as_box(ring.a.index(slot), job.source))
+        column = tile.column * C.n
+        for piece in gl.static_range(len(C.widths)):
+            where = (tile.group, tap, channel, column) if C.b_transposed else (tile.group, tap, column, channel)
+            buffer = as_box(ring.b[piece].index(slot), job.filters[piece])
+            tma.async_copy_global_to_shared(job.filters[piece], where, ready, buffer)
+            column += C.widths[piece]
+        step += 1
+    return step
+
+
+@gluon.jit
+def _load(job: TapJob, tile: taps.Tile, ring: Ring, step: gl.tensor, C: Config) -> gl.tensor:
+    # Channels outermost: all taps then read a block of channels while it is still in L2.
+    for channel in range(0, job.depth, C.k):
+        step = _load_taps(job, tile, (tile.spans[0].source,), gl.to_tensor(0), channel, ring, step, C)
+    return step
+
+
+@gluon.jit
+def _corner(job: TapJob, tile: taps.Tile, column: gl.tensor) -> gl.tuple:
+    return [span.first for span in tile.spans] + (tile.group * job.width + column,)
+
+
+@gluon.jit
+def _begin(job: TapJob, tile: taps.Tile, own: Staging, C: Config) -> None:
+    """Send for the residual, which then travels during the multiplies."""
+    if job.residual is not None:
+        tma.store_wait(0)
+        sync_warps()
+        ready = own.fetched.index(0)
+        mbarrier.expect(ready, job.staged * job.residual.block_type.nbytes)
+        for i in gl.static_range(job.staged):
+            corner = _corner(job, tile, tile.column * C.n + i * C.slice_width)
+            tma.async_copy_global_to_shared(job.residual, corner, ready, as_box(own.buffers.index(i), job.residual))
+
+
+@gluon.jit
+def _finish_slice(job: TapJob, tile: taps.Tile, value: gl.tensor, i: gl.constexpr, own: Staging, C: Config) -> None:
+    layout: gl.constexpr = value.type.layout
+    number = tile.column * (C.n // C.slice_width) + i
+    rows = gl.arange(0, C.m, gl.SliceLayout(1, layout))[:, None]
+    columns = number * C.slice_width + gl.arange(0, C.slice_width, gl.SliceLayout(0, layout))[None, :]
+    index, inside, numbers = taps.place(job.schedule.axes, tile, rows, columns, job.width, number)
+    residual = own.buffers.index(i).load(layout) if job.residual is not None else value
+    results = evaluate(job.epilogue, (value,), index, inside, residual)
+    for r in gl.static_range(len(job.targets)):
+        if job.targets[r] is None:
+            whole, _ = gl.broadcast(results[r], value)
+            own.buffers.index(i % job.staged).store(encode(whole, job.output.dtype, job.output.dtype))
+        else:
+            store(job.targets[r], results[r], index, inside, numbers)
+
+
+@gluon.jit
+def _finish(job: TapJob, tile: taps.Tile, slices: gl.tuple, own: Staging, lap: gl.tensor, C: Config) -> None:
+    for first in gl.static_range(0, len(slices), job.staged):
+        if job.residual is not None:
+            mbarrier.wait(own.fetched.index(0), lap)
+        elif job.output is not None:
+            tma.store_wait(0)
+            sync_warps()
+        for i in gl.static_range(first, min(first + job.staged, len(slices))):
+            _finish_slice(job, tile, slices[i], i, own, C)
+        if job.output is not None:
+            hopper.fence_async_shared()
+            sync_warps()
+            for i in gl.static_range(first, min(first + job.staged, len(slices))):
+                column = tile.column * C.n + i * C.slice_width
+                if column < job.width:  # past it lies the next group
+                    buffer = as_box(own.buffers.index(i - first), job.output)
+                    tma.async_copy_shared_to_global(job.output, _corner(job, tile, column), buffer)
+
+
+@gluon.jit
+def tap_gemm(job: TapJob, C: Config) -> None:
+    own = ()
+    for _ in gl.static_range(C.consumers):
+        if job.output is None:
+            own += ((),)
+        else:
+            own += (Staging(pipeline.matrices(job.output, job.staged, C.m, C.slice_width), pipeline.barriers(1)),)
+    pipeline.run(Stages(_locate, _load, _begin, None, _finish), job, job.source, job.filters, own, C)

@@ -1,0 +1,116 @@
+"""The tile shapes, and how each divides a processor's shared memory and registers."""
+
+from dataclasses import dataclass
+
+import triton.language as tl
+
+from ...problem.conv import ConvProblem
+from ...runtime.steps import map_leaves
+from ..common.emit import TRITON_TYPES
+from .pipeline import Config
+
+_MAX_STAGES = 8
+_RESERVED_BYTES = 3 << 10  # barriers, alignment, and scratch for sums across warps
+_REGISTERS = 504  # for one thread of each of the three warpgroups; a multiple of 8 for each
+
+
+@dataclass(frozen=True)
+class Shape:
+    m: int
+    widths: tuple[int, ...]
+    warps: int  # of one consumer
+    consumers: int
+    size_class: int
+
+    @property
+    def n(self) -> int:
+        return sum(self.widths)
+
+    @property
+    def name(self) -> str:
+        return f"hopper_{self.m}x{self.n}" + ("_pingpong" if self.consumers == 2 else "")
+
+    @property
+    def accumulators(self) -> int:
+        """Registers that each thread gives to the sum."""
+        return self.m * self.n // (32 * self.warps)
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "maxnreg": _REGISTERS // 3 if self.warps * self.consumers == 8 else 248}
+
+
+def _joint(m: int, *widths: int, size_class: int) -> Shape:
+    """Two warpgroups share a tile: the least traffic for a multiply, but nothing hides the epilogue."""
+    return Shape(m, widths, 8, 1, size_class)
+
+
+def _pingpong(m: int, *widths: int, size_class: int) -> Shape:
+    return Shape(m, widths, 4, 2, size_class)
+
+
+TAP_SHAPES = (
+    _joint(128, 256, size_class=0),
+    _joint(256, 128, size_class=0),
+    _joint(256, 128, 32, size_class=0),
+    _joint(256, 64, 32, size_class=0),
+    _joint(128, 128, 64, size_class=0),
+    _pingpong(128, 128, size_class=1),
+    _pingpong(128, 128, 32, size_class=1),
+    _pingpong(128, 64, 32, size_class=1),
+    _pingpong(256, 64, size_class=1),
+    _pingpong(256, 32, size_class=1),
+    _pingpong(128, 64, size_class=2),
+    _pingpong(128, 32, size_class=2),
+    Shape(64, (64,), 4, 1, size_class=3),
+    Shape(64, (32,), 4, 1, size_class=3),
+)
+
+WEIGHT_SHAPES = (
+    _joint(128, 256, size_class=0),
+    _joint(256, 128, size_class=0),
+    _joint(128, 128, 64, size_class=0),
+    _joint(256, 64, size_class=0),
+    _pingpong(64, 256, size_class=0),
+    _pingpong(64, 128, 64, size_class=0),
+    _pingpong(128, 128, size_class=1),
+    _pingpong(128, 64, size_class=1),
+    _pingpong(64, 64, size_class=1),
+)
+
+
+def stage_bytes(problem: ConvProblem, shape: Shape, k: int) -> int:
+    return (shape.m + shape.n) * k * problem.dtype.itemsize
+
+
+def stages(shared_bytes: int, one_stage: int) -> int:
+    return min((shared_bytes - _RESERVED_BYTES) // one_stage, _MAX_STAGES)
+
+
+def config(
+    problem: ConvProblem,
+    shape: Shape,
+    k: int,
+    transposed: tuple[bool, bool],
+    slice_width: int,
+    shared_bytes: int,
+    producer_registers: int,
+) -> Config:
+    """`shared_bytes` is what the ring may use."""
+    one_stage = stage_bytes(problem, shape, k)
+    plain = Config(
+        m=shape.m,
+        widths=shape.widths,
+        n=shape.n,
+        k=k,
+        a_transposed=transposed[0],
+        b_transposed=transposed[1],
+        accumulator=TRITON_TYPES[problem.accumulator],
+        stages=stages(shared_bytes, one_stage),
+        stage_bytes=one_stage,
+        consumers=shape.consumers,
+        consumer_registers=(_REGISTERS - producer_registers) // 2,
+        producer_registers=producer_registers,
+        slice_width=slice_width,
+    )
+    return map_leaves(tl.constexpr, plain)

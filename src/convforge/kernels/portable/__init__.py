@@ -1,0 +1,148 @@
+"""The portable family: plain Triton for any GPU, and for every valid problem."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import triton.language as tl
+
+from ...problem.conv import ConvProblem, Operand
+from ...problem.geometry import Direction
+from ...runtime.device import Device
+from ...runtime.steps import Launch
+from ..common import arguments, boxes, splits
+from ..common.arguments import CHANNELS
+from ..common.emit import TRITON_TYPES
+from ..common.staging import staged
+from ..common.sums import routed
+from ..family import Offer, Recipe, Refusal, cdiv, next_power_of_2
+from .gemm import tap_gemm, weight_gemm
+
+# Rough figures for one processor; they only need to rank these tiles, and this family against the others.
+_MULTIPLY_ADDS_PER_SECOND = {1: 2e12, 2: 2e12, 4: 5e11, 8: 1e11}
+_IEEE_MULTIPLY_ADDS_PER_SECOND = 1.2e11
+_LOAD_BYTES_PER_SECOND = 3.5e10
+_TILE_SECONDS = 1e-6
+_RESIDENT = 2  # programs on one processor
+
+
+@dataclass(frozen=True)
+class Shape:
+    m: int
+    n: int
+    warps: int
+    size_class: int
+
+    @property
+    def name(self) -> str:
+        return f"portable_{self.m}x{self.n}"
+
+
+TAP_SHAPES = (Shape(128, 128, 8, 0), Shape(128, 64, 4, 0), Shape(128, 32, 4, 0), Shape(128, 16, 4, 0), Shape(32, 32, 4, 1))
+WEIGHT_SHAPES = (Shape(128, 128, 8, 0), Shape(64, 64, 4, 0), Shape(32, 32, 4, 0), Shape(16, 32, 2, 0))
+
+
+def _tf32(problem: ConvProblem, device: Device) -> bool:
+    return problem.tf32 and device.has_tf32
+
+
+def _on_fma_units(problem: ConvProblem, device: Device) -> bool:
+    return problem.dtype == torch.float64 or (problem.dtype == torch.float32 and not _tf32(problem, device))
+
+
+def _step(problem: ConvProblem, device: Device) -> int:
+    """Length of the sum in one `tl.dot`."""
+    least = 32 if problem.dtype == torch.int8 else 16
+    most = 16 if _on_fma_units(problem, device) else 32 if problem.dtype == torch.float32 else 64
+    if problem.direction is Direction.BACKWARD_WEIGHT:
+        return most
+    step = min(max(next_power_of_2(problem.depth), least), most)
+    return step // 2 if step > least and cdiv(problem.depth, step // 2) % 2 else step
+
+
+def _worth_staging(factor: Operand, reads: float, along: tuple[int, ...]) -> bool:
+    """A pass of its own pays when the main kernel would redo a prologue or a scattered read many times."""
+    tensor = factor.tensor
+    scattered = tensor.sizes[CHANNELS] >= 8 and not any(tensor.strides[axis] == 1 for axis in along)
+    return reads > 2 and (factor.prologue is not None or scattered)
+
+
+def _launch(recipe: Recipe, problem: ConvProblem, shape: Shape, kernel: object, programs: int, args: tuple) -> None:
+    device, step = recipe.device, _step(problem, recipe.device)
+    constants = (shape.m, shape.n, step, TRITON_TYPES[problem.accumulator], _tf32(problem, device))
+    args = (*args, *map(tl.constexpr, (*constants, device.overlaps_launches)))
+    stage_bytes = (shape.m + shape.n) * step * max(problem.dtype.itemsize, 2)
+    stages = 2 if device.backend == "hip" else min(max(device.shared_bytes // _RESIDENT // stage_bytes, 2), 4)
+    recipe.steps.append(Launch(shape.name, kernel, programs, args, {"num_warps": shape.warps, "num_stages": stages}))
+
+
+def _build_taps(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
+    device, columns = recipe.device, cdiv(problem.columns, shape.n)
+    a = _worth_staging(problem.a, problem.taps * columns, (CHANNELS,))
+    b = _worth_staging(problem.b, problem.pixels / shape.m, (1, CHANNELS))
+    problem = staged(recipe, problem, a, b)
+    cover = boxes.cover(problem, shape.m)
+    with routed(recipe, problem.sizes, problem.results, cover.tiling(problem.groups, columns)) as targets:
+        args = (
+            arguments.factor_hook(problem.a, device),
+            arguments.factor_hook(problem.b, device, 1 if problem.b.tensor.strides[1] == 1 else CHANNELS),
+            arguments.epilogue_hook(problem.epilogue, device),
+            targets,
+            cover.schedule(problem.groups, columns, device.processors * _RESIDENT),
+            arguments.vector_length(problem.depth),
+            arguments.vector_length(problem.columns),
+        )
+        _launch(recipe, problem, shape, tap_gemm, cover.boxes * problem.groups * columns, args)
+
+
+def _weight_tiles(problem: ConvProblem, shape: Shape) -> tuple[int, int, int]:
+    return problem.groups, cdiv(problem.sizes[1], shape.m), cdiv(problem.depth * problem.taps, shape.n)
+
+
+def _build_weight(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
+    device = recipe.device
+    groups, rows, columns = _weight_tiles(problem, shape)
+    a = _worth_staging(problem.a, problem.taps * rows, (CHANNELS,))
+    problem = staged(recipe, problem, a, _worth_staging(problem.b, columns, (CHANNELS,)))
+    cover = boxes.cover(problem, _step(problem, device))
+    tiles = groups * rows * columns
+    slices = splits.choices(problem, cover.boxes, max(2 * _RESIDENT * device.processors // tiles, 1))[-1]
+    with splits.sliced(recipe, problem, slices) as (epilogue, targets):
+        args = (
+            arguments.factor_hook(problem.a, device),
+            arguments.factor_hook(problem.b, device),
+            epilogue,
+            targets,
+            cover.axes(),
+            splits.Split(cover.boxes, cdiv(cover.boxes, slices)),
+            tuple(map(arguments.divisor, (slices, groups, rows, columns))),
+            arguments.vector_length(problem.sizes[1]),
+            arguments.vector_length(problem.depth),
+        )
+        _launch(recipe, problem, shape, weight_gemm, tiles * slices, args)
+
+
+def _offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
+    if _on_fma_units(problem, device) and shape.m * shape.n > 128 * 64:
+        return Refusal(shape.name, "outside the tensor cores, a tile this large spills registers")
+    size = problem.dtype.itemsize
+    speed = _IEEE_MULTIPLY_ADDS_PER_SECOND if _on_fma_units(problem, device) else _MULTIPLY_ADDS_PER_SECOND[size]
+    per_term = shape.m * shape.n / speed + (shape.m + shape.n) * size / _LOAD_BYTES_PER_SECOND
+    if problem.direction is Direction.BACKWARD_WEIGHT:
+        groups, rows, columns = _weight_tiles(problem, shape)
+        rate = groups * rows * columns * per_term / device.processors
+        build = functools.partial(_build_weight, problem=problem, shape=shape)
+        return Offer(shape.name, build, rate * problem.pixels, rate, shape.size_class)
+    step = _step(problem, device)
+    per_tap = cdiv(problem.depth, step) * step * per_term
+    lanes = problem.groups * cdiv(problem.columns, shape.n)
+    cover = boxes.cover(problem, shape.m)
+    per_tile = cover.visits / cover.boxes * per_tap + _TILE_SECONDS
+    seconds = cdiv(cover.boxes * lanes, device.processors) * per_tile
+    rate = lanes * (problem.taps * per_tap + cover.phases * _TILE_SECONDS) / shape.m / device.processors
+    return Offer(shape.name, functools.partial(_build_taps, problem=problem, shape=shape), seconds, rate, shape.size_class)
+
+
+def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
+    shapes = WEIGHT_SHAPES if problem.direction is Direction.BACKWARD_WEIGHT else TAP_SHAPES
+    return [_offer(problem, device, shape) for shape in shapes]

@@ -1,0 +1,14 @@
+"""The public functions. Each one describes its problem, looks up its plan, and launches."""
+
+from .. import signatures
+from ..signatures import performed_by
+from .execute import run
+
+conv = performed_by(run, signatures.conv)
+conv_transpose = performed_by(run, signatures.conv_transpose)
+conv_backward_data = performed_by(run, signatures.conv_backward_data)
+conv_backward_weight = performed_by(run, signatures.conv_backward_weight)
+elementwise = performed_by(run, signatures.elementwise)
+tensor_op = performed_by(run, signatures.tensor_op)
+set_tensor = performed_by(run, signatures.set_tensor)
+scale_tensor = performed_by(run, signatures.scale_tensor)

@@ -1,0 +1,90 @@
+"""Backward passes, made of the same differentiable calls as forward ones."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import torch
+import torch.nn.functional as F
+
+from .. import signatures
+from ..fusion.derive import Replay, derive
+from ..fusion.trace import Trace
+from ..problem import dtypes
+from ..problem.geometry import CONV, CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHT, Geometry, Resolved, Role
+from ..problem.window import Axis
+from ..signatures import Request
+
+Run: TypeAlias = Callable[[Request], Any]
+
+_PRODUCING = {Role.Y: CONV, Role.X: CONV_BACKWARD_DATA, Role.W: CONV_BACKWARD_WEIGHT}
+
+
+def through_function(
+    run: Run,
+    trace: Trace,
+    inputs: Sequence[torch.Tensor | None],
+    grads: Sequence[torch.Tensor | None],
+    wanted: dict[int, torch.dtype],
+) -> dict[int, torch.Tensor]:
+    """Gradients of a traced function's `wanted` inputs, in one pass. Those that are zero are left out."""
+    count, shape = len(trace.leaves), trace.shape
+    given = tuple(i for i, grad in enumerate(grads) if grad is not None)
+    derivative = derive(trace.expression, count, tuple(wanted), given)
+    sources: list[Any] = [*inputs, *grads]
+    for i in given:
+        if summed := trace.members[i].summed:
+            sources[count + i] = sources[count + i].reshape([1 if a in summed else n for a, n in enumerate(shape)])
+
+    found, pending = {}, {}
+    for output, i in enumerate(derivative.inputs):
+        own = (1,) * (len(shape) - len(trace.leaves[i].shape)) + trace.leaves[i].shape
+        axes = tuple(axis for axis, size in enumerate(shape) if own[axis] != size)
+        node = derivative.expression.nodes[derivative.expression.outputs[output]]
+        passed = sources[derivative.reads[node.detail]] if node.op == "input" and not axes else None
+        if passed is not None and passed.shape == shape and passed.dtype == wanted[i]:
+            found[i] = passed
+        else:
+            pending[i] = (output, axes)
+    if pending:
+        operands = [sources[i] for i in derivative.reads] + [trace.scalars[i].detail for i in derivative.scalars]
+        types = tuple(None if axes else wanted[i] for i, (_, axes) in pending.items())
+        replay = Replay(derivative, tuple(pending.values()), shape)
+        found |= zip(pending, run(signatures.elementwise(replay, *operands, out_dtype=types)), strict=True)
+    return {i: g if g.shape == trace.leaves[i].shape else g.reshape(trace.leaves[i].shape) for i, g in found.items()}
+
+
+def _fold(padded: torch.Tensor, dim: int, axis: Axis) -> torch.Tensor:
+    """Add the gradient of the padding to the positions that it repeats. `index_add` is not deterministic."""
+    padded = padded.movedim(dim, -1)
+    padded = F.pad(padded, (0, max(axis.left + axis.input - axis.reach, 0)))
+    before, body, after = padded.tensor_split((axis.left, axis.left + axis.input), -1)
+    if axis.mode == "replicate":
+        parts = [(before.sum(-1, keepdim=True), 0), (after.sum(-1, keepdim=True), axis.input - 1)]
+    elif axis.mode == "reflect":
+        parts = [(before.flip(-1), 1), (after.flip(-1), axis.input - 1 - after.shape[-1])]
+    else:
+        parts = [(before, axis.input - axis.left), (after, 0)]
+    body = body.clone()
+    for part, start in parts:
+        body.narrow(-1, start, part.shape[-1]).add_(part)
+    return body.movedim(-1, dim)
+
+
+def of_factor(
+    run: Run, geometry: Geometry, role: Role, known: dict[Role, torch.Tensor], order: tuple[int, ...], tf32: bool
+) -> torch.Tensor:
+    """The three directions are one trilinear form, so each role's gradient is the convolution of the other two."""
+    operation = _PRODUCING[role]
+    factors = tuple(known[other] for other in operation.direction.value[:2])
+    factors = tuple(factor.bfloat16() if factor.dtype in dtypes.FP8 else factor for factor in factors)
+    repeated = {i: axis for i, axis in enumerate(geometry.window) if axis.mode != "zeros" and role == Role.X}
+    if repeated:
+        geometry = replace(geometry, window=tuple(axis.padded() for axis in geometry.window))
+    out_dtype = dtypes.accumulator(factors[0].dtype) if repeated else None
+    precision = "tf32" if tf32 else "ieee"
+    result = run(Request(operation, factors, (None, None, None), Resolved(geometry, order), precision, out_dtype, None))
+    layout = geometry.layouts[role]
+    for i, axis in repeated.items():
+        result = _fold(result, layout.letters.index(layout.canonical[3 + i]), axis)
+    return result

@@ -1,0 +1,42 @@
+"""Choose a kernel by estimated cost. Nothing here times anything or touches a device."""
+
+from collections.abc import Sequence
+
+from ..kernels import families
+from ..kernels.family import Offer, Refusal
+from ..problem.conv import ConvProblem
+from ..problem.expression import ElementwiseProblem
+from ..runtime.device import Device
+
+
+def survey(problem: ConvProblem | ElementwiseProblem, device: Device) -> tuple[Offer | Refusal, ...]:
+    return tuple(reply for family in families(type(problem), device) for reply in family(problem, device))
+
+
+def _family(name: str) -> str:
+    return name.partition("_")[0]
+
+
+def _cheapest(offers: Sequence[Offer]) -> Offer:
+    """The layer alone picks a family and one tile of each size; the image picks among those few.
+
+    However many image sizes a layer meets, it therefore compiles a handful of kernels.
+    """
+    family = _family(min(offers, key=lambda offer: offer.rate).name)
+    shortlist: dict[int, Offer] = {}
+    for offer in sorted(offers, key=lambda offer: offer.rate):
+        if _family(offer.name) == family:
+            shortlist.setdefault(offer.size_class, offer)
+    return min(shortlist.values(), key=lambda offer: offer.seconds)
+
+
+def choose(replies: Sequence[Offer | Refusal], kernel: str | None) -> Offer:
+    """`kernel` names a candidate, or a family to choose within."""
+    named = [reply for reply in replies if kernel in (None, reply.name, _family(reply.name))]
+    if not named:
+        raise ValueError(f"kernel is {kernel!r}; expected one of {', '.join(reply.name for reply in replies)}")
+    offers = [reply for reply in named if isinstance(reply, Offer)]
+    if not offers:
+        reason = next(reply.reason for reply in named if isinstance(reply, Refusal))
+        raise ValueError(f"kernel is {kernel!r}, which cannot run this problem: {reason}")
+    return _cheapest(offers)

@@ -1,0 +1,1 @@
+"""What is asked, as plain immutable data: windows, layouts, types and expressions."""

@@ -1,0 +1,82 @@
+"""An element-wise function as a list of primitive operations, and its binding to a call's buffers."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from .strided import Strided
+
+
+class Node(NamedTuple):
+    """`op` applied to earlier nodes. Narrow floats are carried as fp32, so `dtype` is never one."""
+
+    op: str
+    dtype: torch.dtype
+    args: tuple[int, ...] = ()
+    detail: Any = None  # "input", "scalar": which; "literal": it; "round_to": the type
+
+
+@dataclass(frozen=True)
+class Expression:
+    """Holds no sizes and none of the user's numbers, so neither can cause a compile."""
+
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]
+
+    @staticmethod
+    def identity(dtype: torch.dtype) -> "Expression":
+        return Expression((Node("input", dtype, detail=0),), (0,))
+
+    @property
+    def is_identity(self) -> bool:
+        return self.outputs == (0,) and self.nodes[0].op == "input" and self.nodes[0].detail == 0
+
+    def keeping_input(self, dtype: torch.dtype) -> "Expression":
+        """With input 0 as one more output."""
+        return Expression((*self.nodes, Node("input", dtype, detail=0)), (*self.outputs, len(self.nodes)))
+
+    def at_zero(self) -> "Expression":
+        """With zero in place of input 0, and the other inputs moved up."""
+
+        def rewrite(node: Node) -> Node:
+            if node.op != "input":
+                return node
+            return node._replace(detail=node.detail - 1) if node.detail else node._replace(op="literal")
+
+        return Expression(tuple(map(rewrite, self.nodes)), self.outputs)
+
+
+class Scalar(NamedTuple):
+    slot: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Fused:
+    """An expression with its operands. In an epilogue, input 0 is the sum and the operands follow."""
+
+    expression: Expression
+    operands: tuple[Strided, ...] = ()
+    scalars: tuple[Scalar, ...] = ()
+
+
+@dataclass(frozen=True)
+class Result:
+    tensor: Strided  # length 1 on the summed axes
+    summed: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class ElementwiseProblem:
+    sizes: tuple[int, ...]
+    function: Fused
+    results: tuple[Result, ...]
+
+    @property
+    def flops(self) -> int:
+        return 0  # by convention only multiply-adds of a convolution count
+
+    @property
+    def bytes(self) -> int:
+        return sum(t.bytes for t in self.function.operands) + sum(result.tensor.bytes for result in self.results)

@@ -1,0 +1,102 @@
+"""Axis letters. Inside, every tensor is [G, N, C, spatial...]; a layout only says where those axes lie."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Layout:
+    letters: str  # as the caller holds them, such as "NHWC"
+    canonical: str  # the inner order, such as "GNCHW"
+    grouped: str  # the letter whose axis holds all groups when there is no G
+
+    def length(self, shape: Sequence[int], letter: str) -> int:
+        return shape[self.letters.index(letter)]
+
+    def spatial(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self.length(shape, letter) for letter in self.canonical[3:])
+
+    def sizes(self, argument: str, shape: Sequence[int], groups: int) -> tuple[int, ...]:
+        """The inner sizes of a caller's shape."""
+        size = dict(zip(self.letters, shape, strict=True))
+        if "G" not in size:
+            if size[self.grouped] % groups:
+                raise ValueError(
+                    f"groups is {groups}; expected a divisor of {size[self.grouped]}, "
+                    f"axis {self.grouped} of {argument} ({self.letters} {tuple(shape)})"
+                )
+            size |= {"G": groups, self.grouped: size[self.grouped] // groups}
+        elif size["G"] != groups:
+            raise ValueError(f"axis G of {argument} ({self.letters} {tuple(shape)}) is {size['G']}; expected {groups}")
+        return tuple(size[letter] for letter in self.canonical)
+
+    def shape(self, sizes: Sequence[int]) -> tuple[int, ...]:
+        """The caller's shape for inner sizes."""
+        size = dict(zip(self.canonical, sizes, strict=True))
+        if "G" not in self.letters:
+            size[self.grouped] *= size["G"]
+        return tuple(size[letter] for letter in self.letters)
+
+    def strides(self, strides: Sequence[int], sizes: Sequence[int]) -> tuple[int, ...]:
+        """The inner strides of a caller's strides."""
+        stride = dict(zip(self.letters, strides, strict=True))
+        stride.setdefault("G", stride[self.grouped] * sizes[self.canonical.index(self.grouped)])
+        return tuple(stride[letter] for letter in self.canonical)
+
+    def axes(self, axes: Sequence[int]) -> tuple[int, ...]:
+        """The inner axes that make up some of the caller's."""
+        letters = {self.letters[axis] for axis in axes}
+        if "G" not in self.letters and self.grouped in letters:
+            letters.add("G")
+        return tuple(sorted(map(self.canonical.index, letters)))
+
+    def along_channels(self, vector: torch.Tensor, groups: int) -> torch.Tensor:
+        """A flat vector of all groups' channels, viewed to broadcast against this layout."""
+        letters = [letter for letter in self.letters if letter in ("G", self.grouped)]
+        split = vector if len(letters) == 1 else vector.view(groups, -1)
+        split = split.t() if letters[-1] == "G" else split
+        return split[tuple(slice(None) if letter in letters else None for letter in self.letters)]
+
+
+def parse_layouts(layouts: Any, rank: int, transposed: bool) -> tuple[Layout, Layout, Layout]:
+    """The layouts of x, w and y. The weight of a transposed convolution has x's channels first."""
+    image, taps = "DHW"[-rank:], "ZYX"[-rank:]
+    defaults = ("NC" + image, ("CK" if transposed else "KC") + taps, "NK" + image)
+    parsed = []
+    for role, letters, default in zip("xwy", layouts or defaults, defaults, strict=True):
+        letters = letters.replace("_", "")  # Composable Kernel writes its strided layouts as G_NHW_C
+        if sorted(letters) not in (sorted(default), sorted("G" + default)):
+            raise ValueError(
+                f"layouts names {role} {letters!r}; expected the letters {default} in any order, with or without G"
+            )
+        parsed.append(Layout(letters, "G" + default, default[0] if role == "w" else default[1]))
+    return parsed[0], parsed[1], parsed[2]
+
+
+def spatial_rank(layouts: Any, argument: str, shape: Sequence[int]) -> int:
+    if layouts is None:
+        if not 3 <= len(shape) <= 5:
+            raise ValueError(f"{argument} has shape {tuple(shape)}; expected batch, channels and 1 to 3 spatial axes")
+        return len(shape) - 2
+    if not (isinstance(layouts, tuple | list) and len(layouts) == 3 and all(isinstance(s, str) for s in layouts)):
+        raise TypeError(f"layouts is {layouts!r}; expected three strings for x, w and y, as ('NHWC', 'KYXC', 'NHWK')")
+    return min(3, max(1, len(layouts[0].replace("_", "").replace("G", "")) - 2))
+
+
+def channels_last_order(ndim: int) -> tuple[int, ...]:
+    return (0, *range(2, ndim), 1)
+
+
+def looks_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """PyTorch's test for choosing a result's memory format. Ambiguous strides count as channels-first."""
+    if len(shape) not in (4, 5) or strides[1] == 0:
+        return False
+    least = 0
+    for axis in reversed(channels_last_order(len(shape))):
+        if shape[axis] == 0 or strides[axis] < least or (axis == 0 and least == strides[1]):
+            return False
+        least = strides[axis] * shape[axis]
+    return True

@@ -1,0 +1,139 @@
+"""Work a request out on the CPU. Fusion functions are simply called."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from ..fusion.binding import Fusion, as_tensor
+from ..problem import dtypes, outputs
+from ..problem.geometry import Options, resolve
+from ..problem.layout import Layout
+from ..problem.outputs import Member
+from ..signatures import Request
+from .sums import convolve
+
+
+def _widen(tensor: torch.Tensor, floats: torch.dtype) -> torch.Tensor:
+    wanted = torch.promote_types(dtypes.widened(tensor.dtype), floats) if tensor.is_floating_point() else tensor.dtype
+    return tensor.detach().to("cpu", wanted, copy=True)
+
+
+class _Calling(TorchFunctionMode):
+    """Brings the tensors that a function captures to the CPU too, and notes which of its results are sums."""
+
+    def __init__(self, floats: torch.dtype) -> None:
+        super().__init__()
+        self.floats = floats
+        self.seen: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.sums: set[int] = set()
+
+    def keep(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.seen.setdefault(id(tensor), (tensor, tensor))[1]
+
+    def bring(self, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in self.seen:
+            self.seen[id(tensor)] = tensor, self.keep(_widen(tensor, self.floats))
+        return self.seen[id(tensor)][1]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(torch.Tensor, self.bring, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        if getattr(func, "__name__", "") in ("sum", "mean"):
+            self.sums.add(id(result))
+        return tree_map_only(torch.Tensor, self.keep, result) if isinstance(result, torch.Tensor | tuple) and not isinstance(result, torch.Size) else result
+
+
+def _call(fusion: Fusion, floats: torch.dtype, *value: torch.Tensor) -> tuple[list[torch.Tensor], list[Member], bool]:
+    calling = _Calling(floats)
+    operands = [_widen(operand, floats) if isinstance(operand, torch.Tensor) else operand for operand in fusion.operands]
+    arguments = tree_map_only(torch.Tensor, calling.keep, [*value, *operands])
+    with calling:
+        returned = fusion.fn(*arguments)
+    is_tuple = isinstance(returned, tuple | list)
+    values = list(map(calling.bring, returned if is_tuple else [returned]))
+    members = [Member(tuple(v.shape), v.dtype, () if id(v) in calling.sums else None) for v in values]
+    if value and any(member.summed is None and member.shape != value[0].shape for member in members):
+        raise ValueError(f"the function gives shapes {[m.shape for m in members]}; expected {tuple(value[0].shape)}")
+    return values, members, is_tuple
+
+
+def _bounded(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """What a store to `dtype` does, short of rounding a float."""
+    if dtype in dtypes.INTEGER:
+        info = torch.iinfo(dtype)
+        if not value.is_floating_point():
+            return value.long().clamp(info.min, info.max).to(dtype)
+        whole = torch.from_numpy(np.asarray(np.rint(np.nan_to_num(value.double().numpy()))))
+        return torch.where(whole >= info.max, info.max, whole.clamp(info.min, info.max).to(dtype))
+    if dtype in dtypes.FP8:
+        return value.double().clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    return value.bool() if dtype == torch.bool else value.double()
+
+
+def _factor(tensor: torch.Tensor, prologue: Fusion | None, floats: torch.dtype) -> np.ndarray:
+    value = _widen(tensor, floats)
+    if prologue is not None:
+        value = _call(prologue, floats, value if value.is_floating_point() else value.int())[0][0]
+        value = _bounded(value, tensor.dtype).to(tensor.dtype)
+    return value.double().numpy()
+
+
+def _spelled(layout: Layout) -> str:
+    return layout.letters if "G" in layout.letters else layout.letters.replace(layout.grouped, "G" + layout.grouped)
+
+
+def _to_inner(array: np.ndarray, layout: Layout, sizes: Sequence[int]) -> np.ndarray:
+    split = array.reshape([sizes[layout.canonical.index(letter)] for letter in _spelled(layout)])
+    return split.transpose([_spelled(layout).index(letter) for letter in layout.canonical])
+
+
+def _from_inner(array: np.ndarray, layout: Layout) -> np.ndarray:
+    split = array.transpose([layout.canonical.index(letter) for letter in _spelled(layout)])
+    return np.ascontiguousarray(split).reshape(layout.shape(array.shape))
+
+
+def _convolution(request: Request) -> tuple[list[torch.Tensor], list[Member], bool]:
+    operation, (a, b, *bias) = request.operation, request.tensors
+    assert operation is not None
+    dtypes.require_pair(operation.names[:2], a.dtype, b.dtype)
+    dtypes.resolve_precision(request.precision, a.device)
+    geometry = resolve(operation, a.shape, b.shape, Options(*request.options))
+    *roles, result = operation.direction.value
+    # An int8 sum is exact, so only fp32's own rounding can say on which side of a tie a requantised value falls.
+    floats = torch.float64 if a.is_floating_point() else torch.float32
+    factors = [
+        _to_inner(_factor(tensor, prologue, floats), geometry.layouts[role], geometry.sizes(role))
+        for tensor, prologue, role in zip((a, b), request.fusions, roles, strict=False)
+    ]
+    with np.errstate(invalid="ignore", over="ignore"):
+        inner = convolve(operation.direction, geometry, *factors)
+    total = torch.from_numpy(_from_inner(inner, geometry.layouts[result]))
+    total = total if a.is_floating_point() else total.long().int()
+    for vector in bias:
+        outputs.require_bias(vector, inner.shape[0] * inner.shape[2], a.dtype)
+        total = total + geometry.layouts[result].along_channels(_widen(vector, floats), geometry.groups)
+    return _call(request.fusions[2] or Fusion(lambda value: value, ()), floats, total)
+
+
+def work_out(request: Request) -> Any:
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        if request.operation is None:
+            assert request.fusions[0] is not None
+            values, members, is_tuple = _call(request.fusions[0], torch.float64)
+            operands = [operand for operand in request.fusions[0].operands if isinstance(operand, torch.Tensor)]
+            narrowed = [m._replace(dtype=torch.float32) if m.dtype == torch.float64 else m for m in members]
+            defaults = outputs.elementwise_defaults(narrowed, operands)
+        else:
+            values, members, is_tuple = _convolution(request)
+            defaults = outputs.convolution_defaults(members, request.tensors[0].dtype)
+        outs = [None if out is None else as_tensor("out", out) for out in outputs.per_member("out", request.out, len(values))]
+        types = outputs.result_types([m._replace(summed=None) for m in members], defaults, request.out_dtype, outs)
+        results = [
+            _bounded(value, dtype if member.summed is None else value.dtype)
+            for value, member, dtype in zip(values, members, types, strict=True)
+        ]
+    return tuple(results) if is_tuple else results[0]

@@ -1,0 +1,103 @@
+"""Compile a `Launch` for a device, which need not be present.
+
+The signature is spelled out here instead of by Triton's launcher, which would specialise on sizes
+that happen to be 1 or a multiple of 16, and so compile again for new images.
+"""
+
+import linecache
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from .device import Device
+from .steps import Bits, Integer, Launch, Pointer, TensorMap, leaves, map_leaves
+
+_TYPE_NAMES = {
+    torch.float64: "fp64",
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.float8_e5m2: "fp8e5",
+    torch.int64: "i64",
+    torch.int32: "i32",
+    torch.int16: "i16",
+    torch.int8: "i8",
+    torch.uint8: "u8",
+    torch.bool: "u1",
+}
+
+_compiled: dict[Hashable, CompiledKernel] = {}
+_lock = threading.Lock()
+
+
+def is_constant(arg: Any) -> bool:
+    return arg is None or isinstance(arg, tl.constexpr)
+
+
+def _type_name(arg: Any) -> str:
+    match arg:
+        case Pointer():
+            return "*" + _TYPE_NAMES[arg.dtype]
+        case Integer() | Bits():
+            return "i64" if arg.wide else "i32"
+        case int():
+            assert -(2**31) <= arg < 2**31, f"{arg} needs Integer(wide=True)"
+            return "i32"
+        case TensorMap():
+            from triton.experimental.gluon.language import NVMMASharedLayout
+
+            layout = NVMMASharedLayout(arg.swizzle_bytes, arg.pointer.dtype.itemsize * 8, len(arg.block))
+            return f"tensordesc<{_TYPE_NAMES[arg.pointer.dtype]}{list(arg.block)},{layout!r}>"
+    assert is_constant(arg), f"a kernel cannot take {arg!r}"
+    return "constexpr"
+
+
+def _divisibility(arg: Any) -> int:
+    return arg.alignment if isinstance(arg, Pointer) else arg.multiple_of if isinstance(arg, Integer) else 1
+
+
+def _source(launch: Launch) -> ASTSource:
+    flat = list(leaves(launch.args))
+    signature = dict(zip(launch.kernel.arg_names, map_leaves(_type_name, launch.args), strict=True))
+    constants = {path: getattr(arg, "value", None) for path, arg in flat if is_constant(arg)}
+    hints = {path: [["tt.divisibility", _divisibility(arg)]] for path, arg in flat if _divisibility(arg) > 1}
+    if launch.kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        return GluonASTSource(launch.kernel, signature, constants, hints)
+    return ASTSource(launch.kernel, signature, constants, hints)
+
+
+def identity(launch: Launch, device: Device) -> Hashable:
+    """Equal for launches that share a binary."""
+    return _source(launch).hash(), device.backend, device.arch, *sorted(launch.options.items())
+
+
+def compile_launch(launch: Launch, device: Device) -> CompiledKernel:
+    with _lock:  # Triton's hashing and code generator keep state on shared functions
+        key = identity(launch, device)
+        if key not in _compiled:
+            target = GPUTarget(device.backend, device.arch, device.warp_size)
+            _compiled[key] = triton.compile(_source(launch), target=target, options=dict(launch.options))
+        return _compiled[key]
+
+
+def compiled_count() -> int:
+    """Distinct kernels that this process has compiled or read from Triton's cache."""
+    return len(_compiled)
+
+
+def define(name: str, source: str, scope: dict[str, Any]) -> Any:
+    """Make a Triton function from source text, which Triton reads back through `inspect`."""
+    filename = f"<convforge {name}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    scope = {**scope, "tl": tl, "__name__": "convforge.fused"}
+    exec(compile(source, filename, "exec"), scope)
+    return triton.jit(scope[name])

@@ -1,0 +1,86 @@
+"""Turn the steps of a plan into one callable for a device."""
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from ..problem.expression import Scalar
+from .device import Device
+from .steps import Bits, HostStep, Integer, Launch, Pointer, Step, map_leaves
+
+# Takes the call's tensors, its scalars as numbers and as bits, and the workspace.
+Runner: TypeAlias = Callable[[list[torch.Tensor], Sequence[Any], Sequence[int], torch.Tensor | None], None]
+
+
+def scalar_bits(scalar: Scalar, value: Any) -> int:
+    if not scalar.dtype.is_floating_point:
+        return int(value)
+    if scalar.dtype == torch.float64:
+        return struct.unpack("q", struct.pack("d", value))[0]
+    return int(torch.tensor(value, dtype=torch.float64, device="cpu").float().view(torch.int32))
+
+
+def _triton_arguments(launch: Launch, values: Sequence[Any], pointer: Callable[[Any, Pointer], Any]) -> Any:
+    def bind(arg: Any) -> Any:
+        if isinstance(arg, Pointer):
+            return pointer(values[arg.slot], arg)
+        return values[arg.slot] if isinstance(arg, Bits) else arg.value if isinstance(arg, Integer) else arg
+
+    return map_leaves(bind, launch.args)
+
+
+def _hip_launcher(launch: Launch, device: Device) -> Callable[[Sequence[int], int], None]:
+    from .compiler import compile_launch
+
+    start = compile_launch(launch, device)[launch.programs, 1, 1]
+    return lambda values, stream: start(*_triton_arguments(launch, values, lambda a, p: a + p.offset), stream=stream)
+
+
+def _on_gpu(launches: Sequence[Launch], device: Device) -> Runner:
+    prepare: Callable[[Launch, Device], Callable[[Sequence[int], int], None]] = _hip_launcher
+    if device.backend == "cuda":
+        from .cuda import CudaLauncher
+
+        prepare = CudaLauncher
+    index = device.index
+    with torch.cuda.device(index):
+        launchers = [prepare(launch, device) for launch in launches]
+    current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+    def run(tensors: list[torch.Tensor], numbers: Any, bits: Sequence[int], workspace: torch.Tensor | None) -> None:
+        if current_device() != index:
+            with torch.cuda.device(index):
+                return run(tensors, numbers, bits, workspace)
+        values = [tensor.data_ptr() for tensor in tensors]
+        values += bits
+        if workspace is not None:
+            values.append(workspace.data_ptr())
+        stream = current_stream(index)
+        for launcher in launchers:
+            launcher(values, stream)
+
+    return run
+
+
+def _element_at(tensor: torch.Tensor, pointer: Pointer) -> torch.Tensor:
+    start = (tensor.storage_offset() * tensor.itemsize + pointer.offset) // pointer.dtype.itemsize
+    return torch.empty(0, dtype=pointer.dtype, device=tensor.device).set_(tensor.untyped_storage(), start, (1,), (1,))
+
+
+def _on_host(steps: Sequence[Step]) -> Runner:
+    def run(tensors: list[torch.Tensor], numbers: Any, bits: Sequence[int], workspace: torch.Tensor | None) -> None:
+        for step in steps:
+            if isinstance(step, HostStep):
+                step.run([*tensors, *numbers])
+            else:
+                step.kernel[step.programs,](*_triton_arguments(step, [*tensors, *bits, workspace], _element_at))
+
+    return run
+
+
+def prepare(steps: Sequence[Step], device: Device) -> Runner:
+    """Compile every step, so that a failure comes before the first launch."""
+    launches = [step for step in steps if isinstance(step, Launch)]
+    return _on_gpu(launches, device) if device.backend in ("cuda", "hip") else _on_host(steps)

@@ -1,0 +1,188 @@
+"""The arguments of the public calls. Each function here only gathers them into a `Request`, which
+`ops` runs, `plan` inspects and `reference` works out again."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeAlias
+
+import torch
+
+from .fusion import tensor_ops
+from .fusion.binding import Fusion, as_fusion, as_number, as_tensor, fuse
+from .problem import dtypes
+from .problem.geometry import CONV, CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHT, CONV_TRANSPOSE, Operation
+from .problem.window import Padding, PerAxis
+
+Arguments = ParamSpec("Arguments")
+Array: TypeAlias = Any  # a tensor, or an array with DLPack
+Function: TypeAlias = Fusion | Callable[..., Any] | None
+Layouts: TypeAlias = Sequence[str] | None
+OutDtype: TypeAlias = torch.dtype | Sequence[torch.dtype | None] | None
+Out: TypeAlias = Array | Sequence[Array | None] | None
+
+
+class Request(NamedTuple):
+    operation: Operation | None  # None for an element-wise function
+    tensors: tuple[torch.Tensor, ...]  # the two factors, and the bias if there is one
+    fusions: tuple[Fusion | None, ...]  # the factors' prologues and the epilogue, or the one function
+    options: Any  # the fields of `geometry.Options`, or `geometry.Resolved`
+    precision: str | None
+    out_dtype: OutDtype
+    out: Out
+
+
+def performed_by(perform: Callable[[Request], Any], gather: Callable[Arguments, Request]) -> Callable[Arguments, Any]:
+    """A public function with the arguments and documentation of `gather`, which it keeps as `__wrapped__`."""
+
+    @functools.wraps(gather)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
+        return perform(gather(*args, **kwargs))
+
+    call.__module__ = perform.__module__.rpartition(".")[0]  # where pickle looks for it
+    call.__signature__ = inspect.signature(gather).replace(return_annotation=Any)  # type: ignore[attr-defined]
+    return call
+
+
+def _convolution(
+    operation: Operation, a: Array, b: Array, bias: Array | None, fusions: tuple[Function, ...], *rest: Any
+) -> Request:
+    first, second, _ = operation.names
+    tensors: tuple[torch.Tensor, ...] = (as_tensor(first, a), as_tensor(second, b))
+    if bias is not None:
+        tensors += (as_tensor("bias", bias),)
+    if fusions != (None, None, None):
+        fusions = tuple(map(as_fusion, (f"{first}_op", f"{second}_op", "epilogue"), fusions))
+    return Request(operation, tensors, fusions, *rest)  # type: ignore[arg-type]
+
+
+def conv(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    padding_mode: str | Sequence[str] = "zeros",
+    x_op: Function = None,
+    w_op: Function = None,
+    epilogue: Function = None,
+    layouts: Layouts = None,
+    precision: str | None = None,
+    out_dtype: OutDtype = None,
+    out: Out = None,
+) -> Request:
+    """`epilogue(sum(x_op(x) * w_op(w)) + bias)` over 1, 2 or 3 spatial axes.
+
+    x is [N, C, ...] and w is [K, C / groups, ...], unless `layouts` names other axes for x, w and y.
+    `padding` is an int, an int or a (left, right) pair for each axis, "valid" or "same".
+    """
+    options = (stride, padding, dilation, groups, layouts, padding_mode)
+    return _convolution(CONV, x, w, bias, (x_op, w_op, epilogue), options, precision, out_dtype, out)
+
+
+def conv_transpose(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    output_padding: PerAxis = 0,
+    x_op: Function = None,
+    w_op: Function = None,
+    epilogue: Function = None,
+    layouts: Layouts = None,
+    precision: str | None = None,
+    out_dtype: OutDtype = None,
+    out: Out = None,
+) -> Request:
+    """Transposed convolution. w is [C, K / groups, ...]; the other arguments are as for `conv`."""
+    options = (stride, padding, dilation, groups, layouts, "zeros", output_padding)
+    return _convolution(CONV_TRANSPOSE, x, w, bias, (x_op, w_op, epilogue), options, precision, out_dtype, out)
+
+
+def conv_backward_data(
+    dy: Array,
+    w: Array,
+    input_shape: Sequence[int],
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    dy_op: Function = None,
+    w_op: Function = None,
+    epilogue: Function = None,
+    layouts: Layouts = None,
+    precision: str | None = None,
+    out_dtype: OutDtype = None,
+    out: Out = None,
+) -> Request:
+    """The gradient of `conv` with respect to an x of `input_shape`."""
+    options = (stride, padding, dilation, groups, layouts, "zeros", 0, input_shape)
+    return _convolution(CONV_BACKWARD_DATA, dy, w, None, (dy_op, w_op, epilogue), options, precision, out_dtype, out)
+
+
+def conv_backward_weight(
+    x: Array,
+    dy: Array,
+    weight_shape: Sequence[int],
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    x_op: Function = None,
+    dy_op: Function = None,
+    epilogue: Function = None,
+    layouts: Layouts = None,
+    precision: str | None = None,
+    out_dtype: OutDtype = None,
+    out: Out = None,
+) -> Request:
+    """The gradient of `conv` with respect to a w of `weight_shape`."""
+    options = (stride, padding, dilation, groups, layouts, "zeros", 0, weight_shape)
+    return _convolution(CONV_BACKWARD_WEIGHT, x, dy, None, (x_op, dy_op, epilogue), options, precision, out_dtype, out)
+
+
+def elementwise(fn: Callable[..., Any], *operands: Any, out_dtype: OutDtype = None, out: Out = None) -> Request:
+    """`fn(*operands)` as one kernel. `fn` is any fusion function, and may return a tuple and sums."""
+    if isinstance(fn, Fusion):
+        fn, operands = fn.fn, (*operands, *fn.operands)
+    return Request(None, (), (fuse(fn, *operands),), None, None, out_dtype, out)
+
+
+def tensor_op(
+    op: str, a: Array, b: Array, *, alpha1: float = 1, alpha2: float = 1, beta: float = 0, out: Array | None = None
+) -> Request:
+    """`out = op(alpha1 * a, alpha2 * b) + beta * out`, where `op` is "add", "mul", "min" or "max".
+
+    a and b broadcast. With `beta == 0` the old contents of `out` are never read.
+    """
+    if not isinstance(op, str) or op not in tensor_ops.COMBINE:
+        raise ValueError(f"op is {op!r}; expected one of {', '.join(tensor_ops.COMBINE)}")
+    a, b = as_tensor("a", a), as_tensor("b", b)
+    operands = (a, b, as_number("alpha1", alpha1), as_number("alpha2", alpha2))
+    if out is None:
+        if as_number("beta", beta) != 0:
+            raise ValueError(f"beta is {beta}; expected 0, since there is no out to scale")
+        return elementwise(tensor_ops.Combine(op), *operands, out_dtype=dtypes.promote(a.dtype, b.dtype))
+    out = as_tensor("out", out)
+    return elementwise(tensor_ops.Combine(op, as_number("beta", beta) != 0), *operands, out, beta, out=out)
+
+
+def set_tensor(t: Array, value: float) -> Request:
+    """Fill t with `value`, in place."""
+    t = as_tensor("t", t)
+    return elementwise(tensor_ops.fill, t, as_number("value", value), out=t)
+
+
+def scale_tensor(t: Array, value: float) -> Request:
+    """Multiply t by `value`, in place."""
+    t = as_tensor("t", t)
+    return elementwise(tensor_ops.scale, t, as_number("value", value), out=t)
