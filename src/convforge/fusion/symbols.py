@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from ..problem import dtypes
@@ -58,7 +59,6 @@ class Symbol(torch.Tensor):
     """It claims to be on the CPU, so that the constants which a function makes never touch a GPU."""
 
     term: Term
-    recorder: "Recorder"
     summed: Sum | None = None
     aliased = False
 
@@ -69,17 +69,7 @@ class Symbol(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        recorder = next(arg.recorder for arg in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(arg, cls))
-        args, kwargs = tree_map_only(torch.Tensor, recorder.constant, (args, kwargs or {}))
-        return recorder.record(func, args, kwargs)
-
-
-def _broadcast(name: str, symbols: Sequence[Symbol]) -> tuple[int, ...]:
-    try:
-        return np.broadcast_shapes(*(symbol.shape for symbol in symbols))
-    except ValueError:
-        shapes = " and ".join(f"{symbol.recorder.name_of(symbol)} {tuple(symbol.shape)}" for symbol in symbols)
-        raise ValueError(f"in {name}, {shapes} do not broadcast") from None
+        raise TypeError("a value from inside a fusion function was kept; it has no data outside that function")
 
 
 def _sample(symbol: Symbol) -> torch.Tensor:
@@ -87,18 +77,31 @@ def _sample(symbol: Symbol) -> torch.Tensor:
     return torch.ones((1,) * min(symbol.dim(), 1), dtype=symbol.dtype, device="cpu")
 
 
-class Recorder:
-    """Turns each ATen operation on symbols into terms."""
+class Recorder(TorchDispatchMode):
+    """Turns each ATen operation on symbols into terms.
+
+    It is a mode because the first dispatch to a tensor subclass spends a second importing DTensor.
+    """
 
     def __init__(self, names: list[str], numbers: Sequence[float]) -> None:
+        super().__init__()
         self.names = names  # of the sources, for errors
         self.numbers = numbers  # that the caller may change
         self.constants: list[torch.Tensor] = []  # sources that the function made or captured, after the given ones
         self.custom_backward = False
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if Symbol not in types:
+            return func(*args, **kwargs or {})
+        return self._record(func, *tree_map_only(torch.Tensor, self.constant, (args, kwargs or {})))
+
     def symbol(self, term: Term, shape: Sequence[int], dtype: torch.dtype | None = None) -> Symbol:
         symbol = torch.Tensor._make_wrapper_subclass(Symbol, shape, dtype=dtype or term.dtype, device="cpu")
-        symbol.term, symbol.recorder = term, self
+        symbol.term = term
         return symbol
 
     def source(self, number: int, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Symbol:
@@ -121,7 +124,7 @@ class Recorder:
     def name_of(self, symbol: Symbol) -> str:
         return self.names[symbol.term.detail.source] if symbol.term.op == "input" else "a value"
 
-    def record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _record(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__
         in_place = name.endswith("_") and not name.endswith("__")
         name = name.removesuffix("_") if in_place else name
@@ -148,12 +151,19 @@ class Recorder:
             return args[0]
         return (result, result) if name == "log_sigmoid_forward" else result
 
+    def _broadcast(self, name: str, symbols: Sequence[Symbol]) -> tuple[int, ...]:
+        try:
+            return np.broadcast_shapes(*(symbol.shape for symbol in symbols))
+        except ValueError:
+            shapes = " and ".join(f"{self.name_of(symbol)} {tuple(symbol.shape)}" for symbol in symbols)
+            raise ValueError(f"in {name}, {shapes} do not broadcast") from None
+
     def _result(self, term: Term, shape: Sequence[int], dtype: torch.dtype) -> Symbol:
         term = convert(term, dtype)
         return self.symbol(term if torch.is_grad_enabled() else apply("detach", term), shape, dtype)
 
     def _element_wise(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Symbol:
-        shape = _broadcast(name, [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Symbol)])
+        shape = self._broadcast(name, [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Symbol)])
         samples, keywords = tree_map_only(Symbol, _sample, (args, kwargs))
         try:
             sample = func(*samples, **keywords)

@@ -147,7 +147,7 @@ def _trace(
                 raise ValueError(f"{names[number]} is on {operand.device}; expected it on {device}")
             operand = recorder.source(number, operand) if operand.device == device else lifting.lift(operand)
         arguments.append(operand)
-    with lifting:
+    with recorder, lifting:
         returned = fusion.fn(*arguments)
     members = _members(returned, lifting.lift)
 

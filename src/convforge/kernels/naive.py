@@ -81,10 +81,10 @@ def naive_conv(
     total = tl.zeros([LANES], SUM)
     for term in range(terms):  # filter taps, or for backward weight output pixels
         spot = unravel(tl.cast(term, tl.int32), term_sizes)
-        source, inside, everywhere = (), (None, None, None), (None, None, None)
+        source, inside, everywhere = (), (True, True, True), (True, True, True)
         for i in tl.static_range(len(window)):
             at, exists = _source(window[i], index[3 + i], spot[i], DIRECTION)
-            source, inside, everywhere = source + (at,), inside + (exists,), everywhere + (None,)
+            source, inside, everywhere = source + (at,), inside + (exists,), everywhere + (True,)
         for step in range(depth):  # channels, or for backward weight images
             j = tl.cast(step, tl.int32)
             if DIRECTION == "BACKWARD_WEIGHT":

@@ -6,7 +6,8 @@ that happen to be 1 or a multiple of 16, and so compile again for new images.
 
 import linecache
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -80,8 +81,27 @@ def identity(launch: Launch, device: Device) -> Hashable:
     return _source(launch).hash(), device.backend, device.arch, *sorted(launch.options.items())
 
 
+@contextmanager
+def _whole_tuples() -> Iterator[None]:
+    """Before 3.8, Triton refuses None and strings inside a tuple, and `+` drops the field names of nested ones."""
+    if not triton.__version__.startswith(("3.6", "3.7")):
+        yield
+        return
+    core = tl.core
+    type_of, add = core._type_for_tuple_values, core.tuple.__add__
+
+    def lenient_type(values: Sequence[Any], fields: Any = None) -> Any:
+        return type_of([tl.constexpr(value) if isinstance(value, str | None) else value for value in values], fields)
+
+    core._type_for_tuple_values, core.tuple.__add__ = lenient_type, lambda self, other: core.tuple([*self, *other])
+    try:
+        yield
+    finally:
+        core._type_for_tuple_values, core.tuple.__add__ = type_of, add
+
+
 def compile_launch(launch: Launch, device: Device) -> CompiledKernel:
-    with _lock:  # Triton's hashing and code generator keep state on shared functions
+    with _lock, _whole_tuples():  # Triton's hashing and code generator keep state on shared functions
         key = identity(launch, device)
         if key not in _compiled:
             target = GPUTarget(device.backend, device.arch, device.warp_size)

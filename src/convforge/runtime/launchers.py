@@ -26,7 +26,10 @@ def _triton_arguments(launch: Launch, values: Sequence[Any], pointer: Callable[[
     def bind(arg: Any) -> Any:
         if isinstance(arg, Pointer):
             return pointer(values[arg.slot], arg)
-        return values[arg.slot] if isinstance(arg, Bits) else arg.value if isinstance(arg, Integer) else arg
+        if isinstance(arg, Bits):
+            return values[arg.slot]
+        # The interpreter would turn a bare int into a tensor, and cannot call through a constexpr.
+        return arg if not hasattr(arg, "value") or (type(arg.value) in (int, bool) and not isinstance(arg, Integer)) else arg.value
 
     return map_leaves(bind, launch.args)
 

@@ -1,7 +1,7 @@
 """How kernels reach memory, and the hooks through which a fusion runs.
 
 A kernel says where it is with an `index`, one coordinate for each axis, and `inside`, one mask (or
-None) for each. Coordinates are scalars, [rows, 1] or [1, columns], and everything else follows by
+True) for each. Coordinates are scalars, [rows, 1] or [1, columns], and everything else follows by
 broadcasting. These functions create no tensors, so Triton and Gluon kernels both call them.
 """
 
@@ -105,13 +105,9 @@ def _address(view: View, index: tl.tuple, inside: tl.tuple) -> tl.tuple:
         if view.strides[i] is not None:
             offset = (index[i].to(tl.int64) if view.wide else index[i]) * view.strides[i]
             if _is_column(index[i].shape):
-                columns += offset
-                if inside[i] is not None:
-                    column_mask &= inside[i]
+                columns, column_mask = columns + offset, column_mask & inside[i]
             else:
-                rows += offset
-                if inside[i] is not None:
-                    row_mask &= inside[i]
+                rows, row_mask = rows + offset, row_mask & inside[i]
     return view.pointer + rows + columns, row_mask & column_mask
 
 
@@ -119,8 +115,7 @@ def _address(view: View, index: tl.tuple, inside: tl.tuple) -> tl.tuple:
 def all_inside(inside: tl.tuple) -> tl.tensor:
     mask = True
     for i in tl.static_range(len(inside)):
-        if inside[i] is not None:
-            mask &= inside[i]
+        mask &= inside[i]
     return mask
 
 
@@ -172,7 +167,7 @@ def store(target: Target, value: tl.tensor, index: tl.tuple, inside: tl.tuple, t
         at, mask = (), ()
         for i in tl.static_range(len(index)):
             if target.fold_columns if _is_column(index[i].shape) else target.fold_rows:
-                at, mask = at + (tile[i],), mask + (None,)
+                at, mask = at + (tile[i],), mask + (True,)
             else:
                 at, mask = at + (index[i],), mask + (inside[i],)
         _store(target.view, value, at, mask)

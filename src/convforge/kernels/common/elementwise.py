@@ -38,7 +38,7 @@ def elementwise(
     tile = unravel(tl.program_id(0), counts)
     index, inside = (), ()
     for i in tl.static_range(len(tile) - 2):
-        index, inside = index + (tile[i],), inside + (None,)
+        index, inside = index + (tile[i],), inside + (True,)
     rows = (tile[-2].to(tl.int64) if WIDE else tile[-2]) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = (tile[-1].to(tl.int64) if WIDE else tile[-1]) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     index, inside = index + (rows, columns), inside + (rows < height, columns < width)

@@ -142,7 +142,7 @@ def place(axes: tl.tuple, tile: Tile, rows: tl.tensor, columns: tl.tensor, width
     offsets = box_offsets(axes, rows)
     images = tile.spans[0].first + offsets[0]
     index = (tile.group, images, columns)
-    inside = (None, images < axes[0].length, columns < width)
+    inside = (True, images < axes[0].length, columns < width)
     numbers = (tile.group, tile.spans[0].number, number)
     for i in tl.static_range(1, len(axes)):
         at = tile.spans[i].first + offsets[i] * tile.spans[i].pitch

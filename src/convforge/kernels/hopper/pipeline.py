@@ -15,7 +15,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ...runtime.gluon import reinterpret
 from ..common.access import await_inputs
 
 
@@ -70,11 +69,6 @@ def matrices(like: tma.tensor_descriptor, count: gl.constexpr, rows: gl.constexp
     """Shared memory for matrices that the tensor map `like` reads or writes."""
     layout: gl.constexpr = gl.NVMMASharedLayout(like.layout.swizzle_byte_width, like.layout.element_bitwidth, 2)
     return gl.allocate_shared_memory(like.dtype, [count, rows, columns], layout)
-
-
-@gluon.jit
-def as_box(matrix: gl.shared_memory_descriptor, tensor_map: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
-    return reinterpret(matrix, tensor_map.block_shape, tensor_map.layout)
 
 
 @gluon.jit

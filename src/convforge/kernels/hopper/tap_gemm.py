@@ -12,12 +12,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ...runtime.gluon import sync_warps
+from ...runtime.gluon import as_box, sync_warps
 from ..common import taps
 from ..common.access import Hook, evaluate, store
 from ..common.formats import encode
 from . import pipeline
-from .pipeline import Config, Ring, Stages, as_box
+from .pipeline import Config, Ring, Stages
 
 
 class TapJob(NamedTuple):

@@ -11,12 +11,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ...runtime.gluon import reinterpret, sync_warps
+from ...runtime.gluon import as_box, sync_warps
 from ..common import taps
 from ..common.access import Hook, finish, unravel
 from ..common.splits import Split, slice_of
 from . import pipeline
-from .pipeline import Config, Ring, Stages, as_box
+from .pipeline import Config, Ring, Stages
 
 
 class WeightJob(NamedTuple):
@@ -77,7 +77,7 @@ def _load(job: WeightJob, item: Item, ring: Ring, step: gl.tensor, C: Config) ->
         corner = origin + (item.group * job.filters + item.row,)
         tma.async_copy_global_to_shared(job.dy, corner, ready, as_box(ring.a.index(slot), job.dy))
         for piece in gl.static_range(len(C.widths)):
-            chunks = reinterpret(ring.b[piece].index(slot), (C.widths[piece] // C.slice_width,) + job.x.block_shape, job.x.layout)
+            chunks = as_box(ring.b[piece].index(slot), job.x, C.widths[piece] // C.slice_width)
             for i in gl.static_range(C.widths[piece] // C.slice_width):
                 offset = offsets[_chunks_before(C.widths, piece, C.slice_width) + i]
                 at = (origin[0],)
@@ -117,9 +117,9 @@ def _finish(job: WeightJob, item: Item, slices: gl.tuple, own: gl.tuple, lap: gl
         digits = unravel(item.chunk + i, job.chunks)
         columns = digits[0] * C.slice_width + gl.arange(0, C.slice_width, gl.SliceLayout(0, layout))[None, :]
         index = (item.part * job.counts[1].value + item.group, rows, columns)
-        inside = (None, rows < job.filters, columns < job.channels)
+        inside = (True, rows < job.filters, columns < job.channels)
         for axis in gl.static_range(1, len(digits)):
-            index, inside = index + (digits[axis],), inside + (None,)
+            index, inside = index + (digits[axis],), inside + (True,)
         finish(job.epilogue, job.targets, (slices[i],), index, inside, index)
 
 

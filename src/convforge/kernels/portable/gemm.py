@@ -51,12 +51,12 @@ def tap_gemm(
     for _step in range(count_taps(tile) * tl.cdiv(depth, K)):
         across = channel * K + tl.arange(0, K)[None, :]
         down = channel * K + tl.arange(0, K)[:, None]
-        a_index, a_inside = (tile.group, images, across), (None, images < schedule.axes[0].length, across < depth)
-        b_index, b_inside = (tile.group, columns, down), (None, columns < width, down < depth)
+        a_index, a_inside = (tile.group, images, across), (True, images < schedule.axes[0].length, across < depth)
+        b_index, b_inside = (tile.group, columns, down), (True, columns < width, down < depth)
         for i in tl.static_range(1, len(offsets)):
             at = tile.spans[i].source + taps[i] * schedule.axes[i].move.value + offsets[i] * schedule.axes[i].step
             a_index, a_inside = a_index + (at,), a_inside + ((at >= 0) & (at < schedule.axes[i].source),)
-            b_index, b_inside = b_index + (tile.spans[i].tap + taps[i] * schedule.axes[i].tap_step,), b_inside + (None,)
+            b_index, b_inside = b_index + (tile.spans[i].tap + taps[i] * schedule.axes[i].tap_step,), b_inside + (True,)
         total = _multiply(read_factor(a, a_index, a_inside), read_factor(b, b_index, b_inside), total, TF32)
 
         carry, turned = 1, ()
@@ -106,8 +106,8 @@ def weight_gemm(
     for step in range(boxes):
         origin = box_origin(axes, first + step)
         images = origin[0] + offsets[0]
-        x_index, x_inside = (group, images, channel), (None, images < axes[0].length, exists)
-        dy_index, dy_inside = (group, images, across), (None, images < axes[0].length, across < filters)
+        x_index, x_inside = (group, images, channel), (True, images < axes[0].length, exists)
+        dy_index, dy_inside = (group, images, across), (True, images < axes[0].length, across < filters)
         for i in tl.static_range(1, len(axes)):
             pixel = origin[i] + offsets[i]
             at = pixel * axes[i].step - axes[i].shift + taps[i - 1] * axes[i].move.value
@@ -120,7 +120,7 @@ def weight_gemm(
 
     down = row_tile * M + tl.arange(0, M)[:, None]
     index = (part * counts[1].value + group, down, channel) + taps
-    inside = (None, down < filters, exists)
+    inside = (True, down < filters, exists)
     for _ in tl.static_range(len(taps)):
         inside += (exists,)
     finish(epilogue, targets, (total,), index, inside, index)
