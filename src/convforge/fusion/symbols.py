@@ -35,7 +35,9 @@ class Leaf:
     path: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = field(default=(), compare=False)
 
     def viewed(self, view: Callable[[torch.Tensor], torch.Tensor]) -> "Leaf":
-        meta = view(torch.empty(2**60, dtype=torch.uint8, device="meta").as_strided(self.shape, self.strides, self.offset))
+        meta = view(
+            torch.empty(2**60, dtype=torch.uint8, device="meta").as_strided(self.shape, self.strides, self.offset)
+        )
         return Leaf(self.source, tuple(meta.shape), meta.stride(), int(meta.storage_offset()), (*self.path, view))
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -134,7 +136,9 @@ class Recorder(TorchDispatchMode):
         if name in _VIEWS and not in_place and func._overloadname != "dtype":
             return self._view(name, args[0], lambda tensor: func(tensor, *args[1:], **kwargs))
         if name in ("sum", "mean"):
-            return self._sum(name == "mean", func(_sample(args[0]).expand([1] * args[0].dim()), *args[1:], **kwargs).dtype, *args)
+            return self._sum(
+                name == "mean", func(_sample(args[0]).expand([1] * args[0].dim()), *args[1:], **kwargs).dtype, *args
+            )
         if name in _FILLS or name in ("full_like", "new_full", "_to_copy"):
             dtype = dtypes.require("a type inside the function", kwargs.get("dtype") or args[0].dtype)
             term = args[0].term if name == "_to_copy" else _scalar(_FILLS.get(name, args[-1]), dtypes.widened(dtype))
@@ -189,7 +193,9 @@ class Recorder(TorchDispatchMode):
                 return literal(value, dtype)
             return convert(_scalar(value, dtype), common).to(dtype) if name in PREDICATES else _scalar(value, dtype)
 
-        return self._result(RULES[name](*(argument(*pair) for pair in enumerate(func._schema.arguments))), shape, result)
+        return self._result(
+            RULES[name](*(argument(*pair) for pair in enumerate(func._schema.arguments))), shape, result
+        )
 
     def _view(self, name: str, symbol: Symbol, view: Callable[[torch.Tensor], Any]) -> Any:
         shape = tuple(symbol.shape)

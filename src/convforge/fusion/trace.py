@@ -100,7 +100,12 @@ def _require_shape(members: Sequence[Symbol], shape: tuple[int, ...], names: Seq
         found = member.summed.shape if member.summed else tuple(member.shape)
         if found != shape:
             leaves = linearise([member.term])[1]
-            larger = [leaf for leaf in leaves if len(leaf.shape) > len(shape) or any(n not in (1, m) for n, m in zip(leaf.shape[::-1], shape[::-1], strict=False))]
+            larger = [
+                leaf
+                for leaf in leaves
+                if len(leaf.shape) > len(shape)
+                or any(n not in (1, m) for n, m in zip(leaf.shape[::-1], shape[::-1], strict=False))
+            ]
             cause = f": {names[larger[0].source]} {larger[0].shape} does not broadcast to it" if larger else ""
             raise ValueError(f"a result has shape {found}; expected {shape}, or a sum over that{cause}")
 
@@ -155,7 +160,9 @@ def _trace(
     shape = max(shapes, key=lambda s: (np.prod(s), len(s))) if value is None else tuple(value.shape)
     _require_shape(members, shape, recorder.names)
     expression, leaves, scalars = linearise([member.term for member in members], first)
-    if any(leaf.source == 0 and (leaf.offset or leaf.strides_in(shape) != first[0].strides_in(shape)) for leaf in leaves):
+    if any(
+        leaf.source == 0 and (leaf.offset or leaf.strides_in(shape) != first[0].strides_in(shape)) for leaf in leaves
+    ):
         raise ValueError("a view that moves the value's elements cannot be fused; expected element-wise operations")
     if len(expression.nodes) > MAX_NODES or len(leaves) > MAX_TENSORS:
         raise ValueError(

@@ -79,13 +79,28 @@ class _Describer:
         alignment = _alignment(tensor, offset)
         return Strided(slot, tensor.dtype, frame.sizes, frame.strides(strides), offset, alignment)
 
-    def results(self, members: Sequence[Member], defaults: Sequence[torch.dtype], shape: tuple[int, ...], frame: Frame, order: Sequence[int]) -> tuple[Result, ...]:
+    def results(
+        self,
+        members: Sequence[Member],
+        defaults: Sequence[torch.dtype],
+        shape: tuple[int, ...],
+        frame: Frame,
+        order: Sequence[int],
+    ) -> tuple[Result, ...]:
         """Call after every trace, since constants take the slots before the results'."""
         outs = outputs.per_member("out", self.gathered.outs or None, len(members))
         types = outputs.result_types(members, defaults, self.request.out_dtype, outs)
         return tuple(self.result(*each, shape, frame, order) for each in zip(members, types, outs, strict=True))
 
-    def result(self, member: Member, dtype: torch.dtype, out: torch.Tensor | None, shape: tuple[int, ...], frame: Frame, order: Sequence[int]) -> Result:
+    def result(
+        self,
+        member: Member,
+        dtype: torch.dtype,
+        out: torch.Tensor | None,
+        shape: tuple[int, ...],
+        frame: Frame,
+        order: Sequence[int],
+    ) -> Result:
         strides = dense_strides(member.shape, order if member.summed is None else None)
         if out is not None:
             self.require_device("out", out)
@@ -154,7 +169,8 @@ def _resolve(operation: Operation, a: torch.Tensor, b: torch.Tensor, options: An
     options = Options(*options)
     geometry = resolve(operation, a.shape, b.shape, options)
     rank = len(geometry.shape(operation.direction.value[2]))
-    if options.layouts is None and any(looks_channels_last(t.shape, t.stride()) for t in (a, b)):
+    deciding = (a, b) if rank > 3 else (b,)  # PyTorch's 1-D convolution looks only at the weight
+    if options.layouts is None and any(looks_channels_last(t.shape, t.stride()) for t in deciding):
         return Resolved(geometry, channels_last_order(rank))
     return Resolved(geometry, tuple(range(rank)))
 

@@ -17,7 +17,9 @@ def require_distinct(out: torch.Tensor) -> None:
     reach = 1
     for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
         if size > 1 and stride < reach and out.numel():
-            raise ValueError(f"out has shape {tuple(out.shape)} and strides {out.stride()}; expected no overlap with itself")
+            raise ValueError(
+                f"out has shape {tuple(out.shape)} and strides {out.stride()}; expected no overlap with itself"
+            )
         reach += stride * (size - 1)
 
 
@@ -25,7 +27,13 @@ def _outline(tensor: Strided, address: int) -> np.ndarray:
     """An array over memory that is never read."""
     size = tensor.dtype.itemsize
     strides = tuple(stride * size for stride in tensor.strides)
-    interface = {"data": (address, True), "shape": tensor.sizes, "strides": strides, "typestr": f"|V{size}", "version": 3}
+    interface = {
+        "data": (address, True),
+        "shape": tensor.sizes,
+        "strides": strides,
+        "typestr": f"|V{size}",
+        "version": 3,
+    }
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
@@ -54,5 +62,7 @@ def require_apart(
             if may_coincide and same and other.dtype.itemsize == target.dtype.itemsize:
                 continue
             if _overlap(target, start, other, address):
-                raise ValueError("out overlaps another tensor of the call; it may only be exactly an operand of the epilogue")
+                raise ValueError(
+                    "out overlaps another tensor of the call; it may only be exactly an operand of the epilogue"
+                )
         others.append((target, start, False))

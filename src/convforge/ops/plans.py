@@ -35,7 +35,7 @@ class Plan:
 
     @property
     def steps(self) -> tuple[str, ...]:
-        """The kernels in order. "prologue" and "repack" are passes before the main one, and "reduce" adds sums after it."""
+        """The kernels in order: any "prologue" and "repack" passes, the main one, and any "reduce" of its sums."""
         return tuple(step.label for step in self._call.program.steps) if self._call.program else ()
 
     @property

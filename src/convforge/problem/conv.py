@@ -88,7 +88,9 @@ class ConvProblem:
     @property
     def factors(self) -> list[Strided]:
         """The tensors that the sum reads."""
-        return [t for factor in (self.a, self.b) for t in (factor.prologue.operands if factor.prologue else [factor.tensor])]
+        return [
+            t for factor in (self.a, self.b) for t in (factor.prologue.operands if factor.prologue else [factor.tensor])
+        ]
 
     @property
     def bytes(self) -> int:

@@ -92,7 +92,9 @@ def channels_last_order(ndim: int) -> tuple[int, ...]:
 
 def looks_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """PyTorch's test for choosing a result's memory format. Ambiguous strides count as channels-first."""
-    if len(shape) not in (4, 5) or strides[1] == 0:
+    if len(shape) == 3:  # as an image of one row
+        shape, strides = (*shape[:2], 1, shape[2]), (*strides[:2], strides[2] * shape[2], strides[2])
+    if strides[1] == 0:
         return False
     least = 0
     for axis in reversed(channels_last_order(len(shape))):

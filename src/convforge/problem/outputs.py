@@ -33,12 +33,16 @@ def result_types(
         dtypes.require("out_dtype", out_dtype)
         out_dtype = [out_dtype if member.summed is None else None for member in members]
     types = []
-    for member, default, asked, out in zip(members, defaults, per_member("out_dtype", out_dtype, len(members)), outs, strict=True):
+    for member, default, asked, out in zip(
+        members, defaults, per_member("out_dtype", out_dtype, len(members)), outs, strict=True
+    ):
         if out is not None and asked not in (None, out.dtype):
             raise TypeError(f"out is {dtypes.name(out.dtype)}; expected out_dtype, {asked!r}")
         argument, asked = ("out_dtype", asked) if out is None else ("the dtype of out", out.dtype)
         if member.summed is not None:
-            types.append(dtypes.require(f"for a sum, {argument}", member.dtype if asked is None else asked, (member.dtype,)))
+            types.append(
+                dtypes.require(f"for a sum, {argument}", member.dtype if asked is None else asked, (member.dtype,))
+            )
         else:
             types.append(dtypes.require(argument, default if asked is None else asked))
     return types
@@ -59,5 +63,7 @@ def elementwise_defaults(members: Sequence[Member], operands: Sequence[torch.Ten
 def require_bias(bias: torch.Tensor, channels: int, dtype: torch.dtype) -> None:
     if bias.shape != (channels,):
         raise ValueError(f"bias has shape {tuple(bias.shape)}; expected ({channels},), one value for each channel")
-    accepted = (torch.int32, torch.int8, *dtypes.HALF) if dtype == torch.int8 else dtypes.HALF if dtype in dtypes.FP8 else ()
+    accepted = (
+        (torch.int32, torch.int8, *dtypes.HALF) if dtype == torch.int8 else dtypes.HALF if dtype in dtypes.FP8 else ()
+    )
     dtypes.require("the dtype of bias", bias.dtype, tuple(dict.fromkeys((dtype, *accepted, torch.float32))))

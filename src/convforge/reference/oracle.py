@@ -44,12 +44,18 @@ class _Calling(TorchFunctionMode):
         result = func(*args, **kwargs)
         if getattr(func, "__name__", "") in ("sum", "mean"):
             self.sums.add(id(result))
-        return tree_map_only(torch.Tensor, self.keep, result) if isinstance(result, torch.Tensor | tuple) and not isinstance(result, torch.Size) else result
+        return (
+            tree_map_only(torch.Tensor, self.keep, result)
+            if isinstance(result, torch.Tensor | tuple) and not isinstance(result, torch.Size)
+            else result
+        )
 
 
 def _call(fusion: Fusion, floats: torch.dtype, *value: torch.Tensor) -> tuple[list[torch.Tensor], list[Member], bool]:
     calling = _Calling(floats)
-    operands = [_widen(operand, floats) if isinstance(operand, torch.Tensor) else operand for operand in fusion.operands]
+    operands = [
+        _widen(operand, floats) if isinstance(operand, torch.Tensor) else operand for operand in fusion.operands
+    ]
     arguments = tree_map_only(torch.Tensor, calling.keep, [*value, *operands])
     with calling:
         returned = fusion.fn(*arguments)
@@ -130,7 +136,10 @@ def work_out(request: Request) -> Any:
         else:
             values, members, is_tuple = _convolution(request)
             defaults = outputs.convolution_defaults(members, request.tensors[0].dtype)
-        outs = [None if out is None else as_tensor("out", out) for out in outputs.per_member("out", request.out, len(values))]
+        outs = [
+            None if out is None else as_tensor("out", out)
+            for out in outputs.per_member("out", request.out, len(values))
+        ]
         types = outputs.result_types([m._replace(summed=None) for m in members], defaults, request.out_dtype, outs)
         results = [
             _bounded(value, dtype if member.summed is None else value.dtype)

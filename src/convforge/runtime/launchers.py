@@ -29,7 +29,11 @@ def _triton_arguments(launch: Launch, values: Sequence[Any], pointer: Callable[[
         if isinstance(arg, Bits):
             return values[arg.slot]
         # The interpreter would turn a bare int into a tensor, and cannot call through a constexpr.
-        return arg if not hasattr(arg, "value") or (type(arg.value) in (int, bool) and not isinstance(arg, Integer)) else arg.value
+        return (
+            arg
+            if not hasattr(arg, "value") or (type(arg.value) in (int, bool) and not isinstance(arg, Integer))
+            else arg.value
+        )
 
     return map_leaves(bind, launch.args)
 

@@ -176,7 +176,9 @@ def store(target: Target, value: tl.tensor, index: tl.tuple, inside: tl.tuple, t
 
 
 @triton.jit
-def finish(epilogue: Hook, targets: tl.tuple, inputs: tl.tuple, index: tl.tuple, inside: tl.tuple, tile: tl.tuple) -> None:
+def finish(
+    epilogue: Hook, targets: tl.tuple, inputs: tl.tuple, index: tl.tuple, inside: tl.tuple, tile: tl.tuple
+) -> None:
     results = evaluate(epilogue, inputs, index, inside, None)
     for i in tl.static_range(len(targets)):
         store(targets[i], results[i], index, inside, tile)

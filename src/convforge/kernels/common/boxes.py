@@ -32,7 +32,9 @@ class Sweep:
     @staticmethod
     def along(axis: Axis, backward: bool) -> "Sweep":
         if backward:
-            return Sweep(axis.input, axis.output, axis.filter, 1, axis.dilation, axis.span - 1 - axis.left, axis.stride, True)
+            return Sweep(
+                axis.input, axis.output, axis.filter, 1, axis.dilation, axis.span - 1 - axis.left, axis.stride, True
+            )
         return Sweep(axis.output, axis.input, axis.filter, axis.stride, axis.dilation, axis.left)
 
     @property

@@ -41,13 +41,12 @@ def _code(node: Node) -> str:
     if node.op == "scalar":
         return f"maths.from_bits(scalars[{node.detail}], {dtype})"
     if node.op == "literal":
-        assert isinstance(node.detail, int | float)
-        number = f"float('{node.detail}')" if node.dtype.is_floating_point else int(node.detail)
-        return f"tl.full((), {number}, {dtype})"
+        if node.dtype.is_floating_point:  # a number keeps all its digits only beside a tensor of its type
+            return f"tl.cast(0, {dtype}) + float('{float(node.detail)}')"
+        return f"tl.cast({int(node.detail)}, {dtype})"
     if node.op == "cast":
         return f"{args[0]} != 0" if node.dtype == torch.bool else f"{args[0]}.to({dtype})"
     if node.op == "round_to":
-        assert isinstance(node.detail, torch.dtype)
         return f"formats.round_to_grid({args[0]}, tl.{_NAMES[node.detail]})"
     return PRIMITIVES[node.op].triton.format(*args)
 

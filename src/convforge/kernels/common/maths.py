@@ -40,7 +40,7 @@ def fmod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def relu(value: tl.tensor) -> tl.tensor:
-    return tl.maximum(value, tl.full((), 0, value.dtype), tl.PropagateNan.ALL)
+    return tl.maximum(value, tl.cast(0, value.dtype), tl.PropagateNan.ALL)
 
 
 @triton.jit

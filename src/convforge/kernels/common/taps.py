@@ -64,7 +64,14 @@ def _taps_to_reach(distance: tl.tensor, axis: TapAxis) -> tl.tensor:
 def _span(axis: TapAxis, box: tl.tensor, phase: tl.tensor) -> Span:
     origin = box << axis.log_box
     if axis.phases is None:
-        first, pitch, source, tap, count, number = origin, 1, origin * axis.step - axis.shift, axis.first_tap, axis.taps, box
+        first, pitch, source, tap, count, number = (
+            origin,
+            1,
+            origin * axis.step - axis.shift,
+            axis.first_tap,
+            axis.taps,
+            box,
+        )
     else:
         # Phase t < period starts at tap t. The phases past it are the positions that no tap reaches.
         pitch = axis.phases.value
@@ -137,7 +144,9 @@ def box_origin(axes: tl.tuple, number: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def place(axes: tl.tuple, tile: Tile, rows: tl.tensor, columns: tl.tensor, width: tl.tensor, number: tl.tensor) -> tl.tuple:
+def place(
+    axes: tl.tuple, tile: Tile, rows: tl.tensor, columns: tl.tensor, width: tl.tensor, number: tl.tensor
+) -> tl.tuple:
     """The `index`, `inside` and `tile` of the result, as the hooks take them. `number` counts the columns' tile."""
     offsets = box_offsets(axes, rows)
     images = tile.spans[0].first + offsets[0]

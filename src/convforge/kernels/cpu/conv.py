@@ -64,7 +64,9 @@ def convolve(problem: ConvProblem, arguments: Sequence[Any]) -> torch.Tensor:
             x, padding = _padded(a, window)
             total = torch.convolution(x, b.flatten(0, 1), None, stride, padding, dilation, False, none, groups)
         else:
-            whole = torch.convolution(a, b.transpose(1, 2).flatten(0, 1), None, stride, none, dilation, True, none, groups)
+            whole = torch.convolution(
+                a, b.transpose(1, 2).flatten(0, 1), None, stride, none, dilation, True, none, groups
+            )
             total = _pad_by(whole, [(-axis.left, axis.input + axis.left - axis.reach) for axis in window])
         total = total.unflatten(1, (groups, -1)).transpose(0, 1)
     return total if problem.dtype.is_floating_point else total.long().int()

@@ -54,7 +54,9 @@ def needs_staging(problem: ConvProblem) -> tuple[bool, bool]:
 def _tap_axis(tensor: Strided) -> tuple[int, int]:
     """The stride and length of one axis on which every tap lies."""
     unit = math.gcd(*tensor.strides[3:]) or VECTOR_BYTES
-    return unit, 1 + sum((size - 1) * stride for size, stride in zip(tensor.sizes[3:], tensor.strides[3:], strict=True)) // unit
+    return unit, 1 + sum(
+        (size - 1) * stride for size, stride in zip(tensor.sizes[3:], tensor.strides[3:], strict=True)
+    ) // unit
 
 
 def tap_strides(tensor: Strided) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from ...runtime.gluon import sync_warps
 from ..common.access import await_inputs
 
 
@@ -28,6 +29,7 @@ class Config(NamedTuple):
     a_transposed: Any  # the operand lies with k outermost
     b_transposed: Any
     accumulator: Any
+    promotes: Any  # wgmma keeps about 14 bits of an fp8 sum, so each step is added into fp32 separately
     stages: Any
     stage_bytes: Any
     consumers: Any
@@ -53,7 +55,8 @@ class Ring(NamedTuple):
 
 @gluon.constexpr_function
 def accumulator_layout(warps: int, width: int, bits: int = 16) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, width, 256 // bits])
+    columns = min(width, 128) if bits == 8 else width  # Triton's int8 wgmma stops short of 256
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // bits])
 
 
 @gluon.jit
@@ -65,7 +68,9 @@ def barriers(count: gl.constexpr) -> gl.shared_memory_descriptor:
 
 
 @gluon.jit
-def matrices(like: tma.tensor_descriptor, count: gl.constexpr, rows: gl.constexpr, columns: gl.constexpr) -> gl.shared_memory_descriptor:
+def matrices(
+    like: tma.tensor_descriptor, count: gl.constexpr, rows: gl.constexpr, columns: gl.constexpr
+) -> gl.shared_memory_descriptor:
     """Shared memory for matrices that the tensor map `like` reads or writes."""
     layout: gl.constexpr = gl.NVMMASharedLayout(like.layout.swizzle_byte_width, like.layout.element_bitwidth, 2)
     return gl.allocate_shared_memory(like.dtype, [count, rows, columns], layout)
@@ -89,6 +94,7 @@ def acquire(ring: Ring, step: gl.tensor, C: Config) -> gl.tuple:
 
 @gluon.jit
 def _release(ring: Ring, step: gl.tensor, used: gl.tensor, C: Config) -> None:
+    sync_warps()  # one thread arrives for all
     mbarrier.arrive(ring.empty.index(_slot(step, C)[0]), pred=used)
 
 
@@ -116,7 +122,14 @@ def _produce(S: Stages, job: gl.tuple, ring: Ring, C: Config) -> None:
 def _zeros(ring: Ring, C: Config) -> gl.tuple:
     sums = ()
     for i in gl.static_range(len(C.widths)):
-        sums += (gl.full([C.m, C.widths[i]], 0, C.accumulator, accumulator_layout(gl.num_warps(), C.widths[i], ring.a.dtype.primitive_bitwidth)),)
+        sums += (
+            gl.full(
+                [C.m, C.widths[i]],
+                0,
+                C.accumulator,
+                accumulator_layout(gl.num_warps(), C.widths[i], ring.a.dtype.primitive_bitwidth),
+            ),
+        )
     return sums
 
 
@@ -133,21 +146,55 @@ def _settle(pending: gl.tuple, in_flight: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _multiply(S: Stages, job: gl.tuple, item: gl.tuple, ring: Ring, first: gl.tensor, steps: gl.tensor, C: Config) -> gl.tuple:
-    """Leaves the last step in flight, and its slot held."""
-    pending = [hopper.warpgroup_mma_init(zero) for zero in _zeros(ring, C)]
-    for j in range(steps):
-        slot, parity = _slot(first + j, C)
-        mbarrier.wait(ring.full.index(slot), parity)
-        if S.inspect is not None:
-            S.inspect(job, item, j, ring, slot, C)
-        issued = ()
-        for i in gl.static_range(len(C.widths)):
-            a, b = _operands(ring, slot, i, C)
-            issued += (hopper.warpgroup_mma(a, b, pending[i], is_async=True),)
-        pending = [hopper.warpgroup_mma_init(total) for total in _settle(issued, len(C.widths))]
-        _release(ring, first + j - 1, j > 0, C)
-    return pending
+def _pass_turn(turn: gl.shared_memory_descriptor, C: Config) -> None:
+    if C.consumers == 2:
+        mbarrier.arrive(turn)
+
+
+@gluon.jit
+def _issue(S: Stages, work: gl.tuple, j: gl.tensor, ring: Ring, step: gl.tensor, onto: gl.tuple, C: Config) -> gl.tuple:
+    slot, parity = _slot(step, C)
+    mbarrier.wait(ring.full.index(slot), parity)
+    if S.inspect is not None:
+        S.inspect(work[0], work[1], j, ring, slot, C)
+    issued = ()
+    for i in gl.static_range(len(C.widths)):
+        a, b = _operands(ring, slot, i, C)
+        issued += (hopper.warpgroup_mma(a, b, onto[i], use_acc=not C.promotes, is_async=True),)
+    return issued
+
+
+@gluon.jit
+def _multiply(
+    S: Stages,
+    work: gl.tuple,
+    ring: Ring,
+    first: gl.tensor,
+    steps: gl.tensor,
+    next_turn: gl.shared_memory_descriptor,
+    C: Config,
+) -> gl.tuple:
+    sums = _zeros(ring, C)
+    if C.promotes:
+        parts = sums
+        for j in range(steps):
+            parts = _settle(_issue(S, work, j, ring, first + j, parts, C), 0)
+            _release(ring, first + j, True, C)
+            added = ()
+            for i in gl.static_range(len(sums)):
+                added += (sums[i] + parts[i],)
+            sums = added
+        _pass_turn(next_turn, C)
+    elif steps > 0:  # if zeros could reach the last wait past an empty loop, ptxas would serialise every wgmma
+        for j in range(steps):
+            sums = _settle(_issue(S, work, j, ring, first + j, sums, C), len(C.widths))
+            _release(ring, first + j - 1, j > 0, C)
+        _pass_turn(next_turn, C)
+        sums = _settle(sums, 0)
+        _release(ring, first + steps - 1, True, C)
+    else:
+        _pass_turn(next_turn, C)
+    return sums
 
 
 @gluon.jit
@@ -162,7 +209,9 @@ def _slices(value: gl.tensor, width: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _consume(S: Stages, job: gl.tuple, own: gl.tuple, ring: Ring, turn: gl.shared_memory_descriptor, me: gl.constexpr, C: Config) -> None:
+def _consume(
+    S: Stages, job: gl.tuple, own: gl.tuple, ring: Ring, turn: gl.shared_memory_descriptor, me: gl.constexpr, C: Config
+) -> None:
     step = 0
     for wave in range(_waves(job.items)):
         item, steps = S.locate(job, wave * gl.num_programs(0) + _position(wave), C)
@@ -173,11 +222,7 @@ def _consume(S: Stages, job: gl.tuple, own: gl.tuple, ring: Ring, turn: gl.share
             # Taking turns also keeps a consumer within one lap of the ring, which parities rely on.
             if C.consumers == 2:
                 mbarrier.wait(turn.index(me), lap ^ (1 - me))
-            pending = _multiply(S, job, item, ring, step, steps, C)
-            if C.consumers == 2:
-                mbarrier.arrive(turn.index(1 - me))
-            sums = _settle(pending, 0)
-            _release(ring, step + steps - 1, steps > 0, C)
+            sums = _multiply(S, (job, item), ring, step, steps, turn.index(1 - me), C)
             slices = ()
             for i in gl.static_range(len(sums)):
                 slices += _slices(sums[i], C.slice_width)
@@ -192,7 +237,9 @@ def run(S: Stages, job: gl.tuple, a: tma.tensor_descriptor, b: gl.tuple, own: gl
     a_ring = matrices(a, C.stages, C.k if C.a_transposed else C.m, C.m if C.a_transposed else C.k)
     b_ring = ()
     for i in gl.static_range(len(C.widths)):
-        b_ring += (matrices(b[i], C.stages, C.k if C.b_transposed else C.widths[i], C.widths[i] if C.b_transposed else C.k),)
+        b_ring += (
+            matrices(b[i], C.stages, C.k if C.b_transposed else C.widths[i], C.widths[i] if C.b_transposed else C.k),
+        )
     ring = Ring(a_ring, b_ring, barriers(C.stages), barriers(C.stages))
     turn = barriers(2)
     await_inputs(True)

@@ -47,7 +47,16 @@ def _locate(job: TapJob, number: gl.tensor, C: Config) -> gl.tuple:
 
 
 @gluon.jit
-def _load_taps(job: TapJob, tile: taps.Tile, corner: gl.tuple, tap: gl.tensor, channel: gl.tensor, ring: Ring, step: gl.tensor, C: Config) -> gl.tensor:
+def _load_taps(
+    job: TapJob,
+    tile: taps.Tile,
+    corner: gl.tuple,
+    tap: gl.tensor,
+    channel: gl.tensor,
+    ring: Ring,
+    step: gl.tensor,
+    C: Config,
+) -> gl.tensor:
     """One loop for each spatial axis that `corner` does not yet fix."""
     i: gl.constexpr = len(corner)
     if i < len(tile.spans):

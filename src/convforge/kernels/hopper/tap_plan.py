@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import triton.language as tl
 
+from ...problem import dtypes
 from ...problem.conv import ConvProblem
 from ...runtime.device import Device
 from ...runtime.steps import Launch
@@ -18,12 +19,15 @@ from .tiles import Shape
 
 _STAGING_BYTES = 32 << 10  # for each consumer; more would cost the largest tiles their fourth stage
 _MIN_STAGES = 3
+_MAX_FP8_ACCUMULATORS = 96
 
 
 def _depth_bytes(problem: ConvProblem, shape: Shape) -> int:
     """Of one step: a 128-byte swizzle row, unless a shorter one wastes less of the channels."""
     depth = problem.depth * problem.dtype.itemsize
-    if shape.m * shape.n <= 64 * 64 and depth % 256 == 0:  # so small a step would be all barrier
+    if (
+        shape.m * shape.n <= 64 * 64 and depth % 256 == 0 and problem.dtype not in dtypes.FP8
+    ):  # so small a step would be all barrier
         return 256
     if depth <= 32 or (problem.groups > 1 and depth % 64):
         return 32
@@ -104,6 +108,8 @@ def offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal
     size, step = problem.dtype.itemsize, _depth_bytes(problem, shape)
     if problem.groups > 1 and problem.depth * size % step:
         return Refusal(shape.name, "a step would cross into the next group: its channels are no multiple of 32 bytes")
+    if problem.dtype in dtypes.FP8 and shape.accumulators > _MAX_FP8_ACCUMULATORS:
+        return Refusal(shape.name, "fp8 needs a second set of accumulators, which does not fit beside this tile")
     if shape.n > 32 and problem.columns <= shape.n // 2:
         return Refusal(shape.name, f"{problem.columns} channels would leave half of the tile empty")
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import triton.language as tl
 
+from ...problem import dtypes
 from ...problem.conv import ConvProblem
 from ...runtime.steps import map_leaves
 from ..common.emit import TRITON_TYPES
@@ -49,12 +50,17 @@ def _pingpong(m: int, *widths: int, size_class: int) -> Shape:
     return Shape(m, widths, 4, 2, size_class)
 
 
+def _single(m: int, *widths: int, size_class: int) -> Shape:
+    return Shape(m, widths, 4, 1, size_class)
+
+
 TAP_SHAPES = (
     _joint(128, 256, size_class=0),
     _joint(256, 128, size_class=0),
     _joint(256, 128, 32, size_class=0),
     _joint(256, 64, 32, size_class=0),
     _joint(128, 128, 64, size_class=0),
+    _joint(128, 128, size_class=1),
     _pingpong(128, 128, size_class=1),
     _pingpong(128, 128, 32, size_class=1),
     _pingpong(128, 64, 32, size_class=1),
@@ -62,8 +68,8 @@ TAP_SHAPES = (
     _pingpong(256, 32, size_class=1),
     _pingpong(128, 64, size_class=2),
     _pingpong(128, 32, size_class=2),
-    Shape(64, (64,), 4, 1, size_class=3),
-    Shape(64, (32,), 4, 1, size_class=3),
+    _single(64, 64, size_class=3),
+    _single(64, 32, size_class=3),
 )
 
 WEIGHT_SHAPES = (
@@ -71,11 +77,11 @@ WEIGHT_SHAPES = (
     _joint(256, 128, size_class=0),
     _joint(128, 128, 64, size_class=0),
     _joint(256, 64, size_class=0),
-    _pingpong(64, 256, size_class=0),
-    _pingpong(64, 128, 64, size_class=0),
-    _pingpong(128, 128, size_class=1),
-    _pingpong(128, 64, size_class=1),
-    _pingpong(64, 64, size_class=1),
+    _single(64, 256, size_class=0),
+    _single(64, 128, 64, size_class=0),
+    _joint(128, 128, size_class=1),
+    _joint(128, 64, size_class=1),
+    _single(64, 64, size_class=1),
 )
 
 
@@ -106,6 +112,7 @@ def config(
         a_transposed=transposed[0],
         b_transposed=transposed[1],
         accumulator=TRITON_TYPES[problem.accumulator],
+        promotes=problem.dtype in dtypes.FP8,
         stages=stages(shared_bytes, one_stage),
         stage_bytes=one_stage,
         consumers=shape.consumers,

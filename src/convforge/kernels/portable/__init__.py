@@ -38,7 +38,13 @@ class Shape:
         return f"portable_{self.m}x{self.n}"
 
 
-TAP_SHAPES = (Shape(128, 128, 8, 0), Shape(128, 64, 4, 0), Shape(128, 32, 4, 0), Shape(128, 16, 4, 0), Shape(32, 32, 4, 1))
+TAP_SHAPES = (
+    Shape(128, 128, 8, 0),
+    Shape(128, 64, 4, 0),
+    Shape(128, 32, 4, 0),
+    Shape(128, 16, 4, 0),
+    Shape(32, 32, 4, 1),
+)
 WEIGHT_SHAPES = (Shape(128, 128, 8, 0), Shape(64, 64, 4, 0), Shape(32, 32, 4, 0), Shape(16, 32, 2, 0))
 
 
@@ -140,7 +146,9 @@ def _offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusa
     per_tile = cover.visits / cover.boxes * per_tap + _TILE_SECONDS
     seconds = cdiv(cover.boxes * lanes, device.processors) * per_tile
     rate = lanes * (problem.taps * per_tap + cover.phases * _TILE_SECONDS) / shape.m / device.processors
-    return Offer(shape.name, functools.partial(_build_taps, problem=problem, shape=shape), seconds, rate, shape.size_class)
+    return Offer(
+        shape.name, functools.partial(_build_taps, problem=problem, shape=shape), seconds, rate, shape.size_class
+    )
 
 
 def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:

@@ -1,0 +1,74 @@
+"""Time rival calls fairly: from CUDA graphs, over buffers that do not stay in L2, taking turns."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+_MAX_COPIES = 256
+_REPLAY_SECONDS = 1e-3  # long enough to hide the cost of starting a graph
+
+
+class Timed(NamedTuple):
+    call: Callable[..., Any]
+    inputs: Sequence[torch.Tensor]
+
+
+def _copies(inputs: Sequence[torch.Tensor]) -> list[Sequence[torch.Tensor]]:
+    """Enough sets of inputs that each has left L2 before it is read again."""
+    cache = torch.cuda.get_device_properties(inputs[0].device).L2_cache_size
+    count = min(2 * cache // sum(tensor.nbytes for tensor in inputs) + 1, _MAX_COPIES)
+    return [inputs, *([tensor.clone() for tensor in inputs] for _ in range(count - 1))]
+
+
+def _elapsed(graph: torch.cuda.CUDAGraph, replays: int) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    graph.replay()  # keeps the GPU busy while the host queues the rest
+    start.record()
+    for _ in range(replays):
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / replays
+
+
+def _replayer(timed: Timed) -> Callable[[], float]:
+    copies, graph = _copies(timed.inputs), torch.cuda.CUDAGraph()
+    calls = copies * -(-4 // len(copies))
+    timed.call(*timed.inputs)  # compiles, and lets cuDNN search
+    graph.capture_begin()
+    try:
+        results: list[Any] = [None] * len(copies)  # held, so that they rotate too
+        for i, inputs in enumerate(calls):
+            results[i % len(copies)] = timed.call(*inputs)
+    finally:
+        graph.capture_end()
+    replays = max(round(_REPLAY_SECONDS / _elapsed(graph, 1)), 1)
+    return lambda: _elapsed(graph, replays) / len(calls)
+
+
+def _on_host(timed: Timed) -> float:
+    start = time.perf_counter()
+    timed.call(*timed.inputs)
+    return time.perf_counter() - start
+
+
+def seconds(rivals: Sequence[Timed], rounds: int = 7) -> list[float]:
+    """The median time of one call of each."""
+    if rivals[0].inputs[0].is_cuda:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(_capture_stream(rivals[0].inputs[0].device)):
+            samplers = [_replayer(timed) for timed in rivals]
+            samples = [[sample() for sample in samplers] for _ in range(rounds)]
+    else:
+        samples = [[_on_host(timed) for timed in rivals] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*samples, strict=True)]
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """The default stream cannot be captured, and the allocator keeps a pool for each other one."""
+    return torch.cuda.Stream(device)
