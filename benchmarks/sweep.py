@@ -33,7 +33,10 @@ def main(
         expected = layer.expected(*factors)
         forced = [layer.plan(*factors, kernel=name) for name in names[layer]]
         for plan in forced:
-            cf.check(plan(), expected, terms=layer.case.terms(layer.direction))
+            try:
+                cf.check(plan(), expected, terms=layer.case.terms(layer.direction))
+            except AssertionError as error:
+                print(f"WRONG {layer.case.name} {layer.direction} {plan.kernel}: {error}")
         times = dict(zip(names[layer], seconds([Timed(plan, factors) for plan in forced], 3), strict=True))
         chosen, best = layer.plan(*factors).kernel, min(times, key=times.__getitem__)
         losses += [times[chosen] / times[best]] if chosen in times else []

@@ -185,7 +185,7 @@ RULES: dict[str, Callable[..., Term]] = {
     "nan_to_num": _nan_to_num,
     "logit": _logit,
     "logaddexp": _logaddexp,
-    "xlogy": lambda a, b: where(a.equals(0) & b.equals(b), 0, a * apply("log", b)),
+    "xlogy": lambda a, b: a * apply("log", where(a.equals(0) & ((b <= 0) | b.equals(math.inf)), 1, b)),
     "sinc": _sinc,
     "deg2rad": lambda x: x * (math.pi / 180),
     "rad2deg": lambda x: x * (180 / math.pi),

@@ -45,10 +45,12 @@ def _code(node: Node) -> str:
             return f"tl.cast(0, {dtype}) + float('{float(node.detail)}')"
         return f"tl.cast({int(node.detail)}, {dtype})"
     if node.op == "cast":
-        return f"{args[0]} != 0" if node.dtype == torch.bool else f"{args[0]}.to({dtype})"
+        return f"tl.where({args[0]} != 0, True, False)" if node.dtype == torch.bool else f"{args[0]}.to({dtype})"
     if node.op == "round_to":
         return f"formats.round_to_grid({args[0]}, tl.{_NAMES[node.detail]})"
-    return PRIMITIVES[node.op].triton.format(*args)
+    code = PRIMITIVES[node.op].triton.format(*args)
+    # The interpreter labels a comparison with its arguments' type, and then broadcasts a scalar one as floats.
+    return f"tl.where({code}, True, False)" if node.dtype == torch.bool else code
 
 
 def source(expression: Expression) -> str:

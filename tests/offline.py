@@ -1,0 +1,119 @@
+"""What `test_compile` runs: plan meta tensors for a GPU, and compile the steps."""
+
+import random
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import torch.nn.functional as F
+import triton
+from expressions import BINARY, UNARY
+
+import convforge as cf
+from convforge.planning.program import program_for
+from convforge.runtime import compiler, cuda
+from convforge.runtime import device as devices
+
+
+def last(*shape, dtype=torch.float16):
+    return torch.empty(shape[0], *shape[2:], shape[1], dtype=dtype, device="meta").movedim(-1, 1)
+
+
+def program(plan, device, kernel=None):
+    return program_for(plan._call.problem, device, kernel)
+
+
+def compiled(program):
+    kernels = [compiler.compile_launch(step, program.device) for step in program.steps]
+    for step, kernel in zip(program.steps, kernels, strict=True):
+        assert kernel.metadata.shared <= program.device.shared_bytes, step.label
+        if program.device.backend == "cuda":
+            cuda.verify_parameters(step, kernel)
+    return kernels
+
+
+def layer(call, rank, dtype, c=256, k=256, size=12, batch=4, first=False, **options):
+    x, w, y = last(batch, c, *[size] * rank, dtype=dtype), last(k, c, *[3] * rank, dtype=dtype), None
+    options = {"stride": 2, "padding": 1, "precision": "tf32"} | options
+    y = last(batch, k, *[(size - 1) // options["stride"] + 1] * rank, dtype=dtype)
+    x, w, y = (t.contiguous() if first else t for t in (x, w, y))
+    args = {"conv": (x, w), "conv_backward_data": (y, w, x.shape), "conv_backward_weight": (x, y, w.shape)}
+    return cf.plan(getattr(cf, call), *args[call], **options)
+
+
+def hopper_tiles(call):
+    plan, count = layer(call, 2, torch.float16), 0
+    for candidate in program(plan, devices.H100).candidates:
+        if candidate.name.startswith("hopper"):
+            ptx = compiled(program(plan, devices.H100, candidate.name))[0].asm["ptx"]
+            with tempfile.TemporaryDirectory() as folder:
+                with open(f"{folder}/kernel.ptx", "w") as file:
+                    file.write(ptx)
+                command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
+                log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+            assert "wgmma.mma_async" in ptx and "serialized" not in log, (candidate.name, log)
+            assert re.search(r"\b0 bytes spill stores", log), (candidate.name, log)
+            count += 1
+    print(count)
+
+
+def block(total, scale, skip):
+    y = F.silu(total.float() * scale) + skip
+    return y, y.sum([axis for axis in range(y.dim()) if axis != 1])
+
+
+def variety(target, family):
+    types = (
+        torch.float16,
+        torch.bfloat16,
+        torch.float32,
+        torch.int8,
+        torch.float8_e4m3fn,
+        torch.float8_e5m2,
+        torch.float64,
+    )
+    calls, device = ("conv", "conv_backward_data", "conv_backward_weight"), getattr(devices, target)
+    cases = [(call, rank, types[rank % 2]) for call in calls for rank in (1, 2, 3)]
+    cases += [(calls[i % (2 if family == "hopper" else 3)], 2, dtype) for i, dtype in enumerate(types[2:])]
+    for i, (call, rank, dtype) in enumerate(cases):
+        if dtype == torch.float64 and family == "hopper":
+            continue
+        options = {"first": i % 4 == 3}
+        if i % 2 == 0:
+            shape = layer(call, rank, dtype).output_shape
+            options["epilogue"] = cf.fuse(block, last(1, 256, *[1] * rank), last(*shape))
+            options["dy_op" if call == "conv_backward_data" else "x_op"] = lambda value: value * 2 + 1
+            options["out_dtype"] = dtype
+        compiled(program(layer(call, rank, dtype, **options), device, family))
+    print(compiler.compiled_count())
+
+
+def primitives(target):
+    def everything(value, other):
+        return sum(f(value) for f in UNARY.values()) + sum(f(value, other) for f in BINARY.values())
+
+    device = getattr(devices, target)
+    for dtype in (torch.float32, torch.float64):
+        compiled(
+            program(cf.plan(cf.elementwise, everything, last(2, 8, 4, dtype=dtype), last(2, 8, 4, dtype=dtype)), device)
+        )
+    if device.hopper:  # Gluon takes the same text
+        plan = layer("conv", 1, torch.float16, epilogue=cf.fuse(everything, last(1, 256, 1)))
+        compiled(program(plan, device, "hopper_64x32"))
+    print(compiler.compiled_count())
+
+
+def image_sizes():
+    rng = random.Random(0)
+    for c, k, first in ((64, 64, False), (4, 64, False), (64, 4, True), (256, 512, False), (96, 96, True)):
+        for call in ("conv", "conv_backward_data", "conv_backward_weight"):
+            sizes = [(rng.randint(1, 8), rng.randint(8, 700)) for _ in range(50)]
+            plans = [layer(call, 2, torch.float16, c, k, size, batch, first, stride=1) for batch, size in sizes]
+            steps = [step for plan in plans for step in program(plan, devices.H100).steps]
+            print(len({compiler.identity(step, devices.H100) for step in steps}))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,40 @@
+"""The kernels compile for GPUs that need not be present. Each check has a process of its own, free of the interpreter."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+def offline(*args):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    script = Path(__file__).with_name("offline.py")
+    done = subprocess.run([sys.executable, script, *args], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("call", ["conv", "conv_backward_data", "conv_backward_weight"])
+def test_every_hopper_tile_compiles_without_spills_or_serialised_wgmma(call):
+    assert int(offline("hopper_tiles", call)) >= 9
+
+
+def test_hopper_compiles_every_rank_type_and_hook():
+    assert int(offline("variety", "H100", "hopper")) >= 12
+
+
+@pytest.mark.parametrize("target", ["A100", "MI300X"])
+@pytest.mark.parametrize("family", ["portable", "naive"])
+def test_portable_and_naive_compile(target, family):
+    assert int(offline("variety", target, family)) >= 12
+
+
+@pytest.mark.parametrize("target", ["H100", "MI300X"])
+def test_every_primitive_compiles(target):
+    assert int(offline("primitives", target)) >= 2
+
+
+def test_fifty_image_sizes_need_at_most_six_kernels():
+    assert max(map(int, offline("image_sizes").split())) <= 6

@@ -1,0 +1,167 @@
+"""Every family gives the reference's result."""
+
+import random
+
+import pytest
+import torch
+from problems import CALLS, FP8, assert_exact, draw, integers, last, scattered
+
+import convforge as cf
+
+WIDE = (8, 24, 32, 64, 72, 96, 128, 192, 264)
+HOPPER_TYPES = (torch.float16, torch.float16, torch.bfloat16, torch.bfloat16, torch.float32, torch.int8, *FP8)
+
+
+def run_some_candidate(problem, family, seed, **more):
+    kernel = random.Random(seed).choice(problem.accepted(family, **more))
+    assert_exact(problem.plan(kernel=kernel, **more)(), problem.reference(**more))
+
+
+def hooks(problem, device, seed):
+    """Extra A, B and D tensors, a second result and a sum."""
+    rng, shape = random.Random(seed), problem.plan().output_shape
+    names = {"conv_backward_data": ("dy_op", "w_op"), "conv_backward_weight": ("x_op", "dy_op")}
+    first, second = names.get(problem.call, ("x_op", "w_op"))
+    a, b = problem.args[:2]
+    axes = tuple(rng.sample(range(len(shape)), rng.randint(1, len(shape))))
+    residual = torch.empty_like(problem.plan()()).copy_(integers(shape))
+
+    def epilogue(total, vector, residual):
+        value = total * vector + residual
+        return value, value.clamp(-9, 9).float().sum(axes), total > 0
+
+    def partly(shape):
+        return integers([rng.choice((1, size)) for size in shape], torch.int32, device)
+
+    return {
+        first: cf.fuse(lambda value, extra: value + extra + 1, partly(a.shape)),
+        second: cf.fuse(lambda value, extra: (value * extra).clamp(-4, 4), integers(b.shape, torch.int8, device)),
+        "epilogue": cf.fuse(epilogue, partly(shape), residual),
+    }
+
+
+def hopper_problem(seed):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    call, dtype = CALLS[seed % 4], HOPPER_TYPES[seed // 4 % (4 if seed % 4 == 3 else 8)]
+    for attempt in range(100):
+        problem = draw(
+            seed * 100 + attempt, "cuda", call, dtype, channels=WIDE, arrangement="last" if seed % 3 else None
+        )
+        if problem.accepted("hopper"):
+            return problem
+    raise AssertionError("the Hopper family refused a hundred problems in a row")
+
+
+@pytest.mark.parametrize("seed", range(64))
+def test_portable(seed, device):
+    run_some_candidate(draw(seed, device, CALLS[seed % 4], channels=(1, 3, 8, 20, 40)), "portable", seed)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_naive(seed, device):
+    run_some_candidate(draw(seed, device, CALLS[seed % 4], channels=(1, 2, 3)), "naive", seed)
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_naive_with_groups_outermost(call, rank, device):
+    image, weight = "DHW"[-rank:], ("GCK" if call == "conv_transpose" else "GKC") + "ZYX"[-rank:]
+    layouts = ("GNC" + image, weight, "GNK" + image)
+    run_some_candidate(draw(5, device, call, torch.float32, rank, (2, 3), layouts=layouts), "naive", 0)
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_cpu(seed, cpu):
+    problem = draw(seed, cpu)
+    run_some_candidate(problem, "cpu", seed, **hooks(problem, cpu, seed) if seed % 2 else {})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(96))
+def test_hopper(seed):
+    run_some_candidate(hopper_problem(seed), "hopper", seed)
+
+
+@pytest.mark.parametrize("family", ["portable", "naive"])
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_hooks(family, seed, device):
+    problem = draw(seed, device, CALLS[seed % 4], channels=(2, 3))
+    run_some_candidate(problem, family, seed, **hooks(problem, device, seed))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(200, 248))
+def test_hopper_hooks(seed):
+    problem = hopper_problem(seed)
+    run_some_candidate(problem, "hopper", seed, **hooks(problem, "cuda", seed))
+
+
+def families(plan):
+    return sorted({candidate.name.partition("_")[0] for candidate in plan.candidates if candidate.refusal is None})
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, *FP8])
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+def test_real_data_is_rounded_once(dtype, precision, anywhere):
+    if precision == "tf32" and dtype != torch.float32:
+        pytest.skip("precision concerns fp32 alone")
+    channels = 512 if anywhere == "cuda" else 16
+    x, w = (
+        last(torch.randn(shape, device=anywhere).abs()).to(dtype) for shape in ((1, channels, 6), (16, channels, 3))
+    )
+    options = {"precision": precision, "out_dtype": torch.float32 if dtype in FP8 else None}
+    expected = cf.reference.conv(x, w, **options)
+    for family in families(cf.plan(cf.conv, x, w, **options)):
+        result = cf.plan(cf.conv, x, w, kernel=family, **options)()
+        # Positive data shows a bias: truncated TF32 inputs would lose 7e-4, and unpromoted fp8 sums more.
+        if dtype in FP8 or precision == "tf32":
+            assert abs((result.cpu() / expected).mean() - 1) < 3e-4, family
+        cf.check(result, expected, terms=3 * channels, precision="tf32" if dtype in FP8 else precision)
+
+
+@pytest.mark.parametrize("call", ["conv", "conv_backward_data", "conv_backward_weight"])
+def test_nan_reaches_only_what_depends_on_it(call, device):
+    c = 64 if device == "cuda" else 2
+    x, w, dy = (
+        last(integers(s, torch.float16, device)) for s in ((2, 2 * c, 5, 5), (2 * c, c, 3, 3), (2, 2 * c, 3, 3))
+    )
+    x[1, 0, 4, 4] = dy[0, 0, 0, 0] = torch.nan
+    args = {
+        "conv": (x, w),
+        "conv_backward_data": (dy, w, x.shape),
+        "conv_backward_weight": (x, dy.nan_to_num(), w.shape),
+    }[call]
+    expected = getattr(cf.reference, call)(*args, groups=2)
+    assert 0 < expected.isnan().sum() < expected.numel() / 4
+    for family in families(cf.plan(getattr(cf, call), *args, groups=2)):
+        assert_exact(cf.plan(getattr(cf, call), *args, groups=2, kernel=family)(), expected)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_strided_out_is_filled_and_its_gaps_are_kept(seed, device):
+    problem = draw(seed, device, CALLS[seed % 4], torch.float16, channels=(8, 64) if device == "cuda" else (2, 3))
+    for family in families(problem.plan()):
+        out = scattered(torch.full(problem.plan().output_shape, torch.nan, device=device).half(), random.Random(seed))
+        assert problem.plan(kernel=family, out=out)() is out
+        assert_exact(out, problem.reference())
+        assert not torch.empty(0, dtype=out.dtype, device=device).set_(out.zero_().untyped_storage()).any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["hopper", "portable", "naive"])
+def test_offsets_past_32_bits(family):
+    """Two small images that lie 2^31 elements apart."""
+    room = torch.empty(2**31 + 2**20, dtype=torch.float16, device="cuda")
+    x, dy = (room.as_strided((2, 64, 8, 8), (2**31, 1, 512, 64), offset) for offset in (0, 2**16))
+    x.copy_(integers(x.shape))
+    w = last(integers((64, 64, 3, 3), torch.float16, "cuda"))
+    if family not in families(cf.plan(cf.conv, x, w)):
+        pytest.skip(f"this GPU has no {family} kernels")
+    for call, args, out in (
+        ("conv", (x, w), dy),
+        ("conv_backward_weight", (x, dy, w.shape), None),
+        ("conv_backward_data", (dy, w, x.shape), x),
+    ):
+        expected = getattr(cf.reference, call)(*args, padding=1)
+        assert_exact(cf.plan(getattr(cf, call), *args, padding=1, kernel=family, out=out)(), expected)
