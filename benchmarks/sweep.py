@@ -2,48 +2,74 @@
 
 import json
 import statistics
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from precompile import accepted, on_h100, precompile
 
-import convforge as cf
+from convforge import Plan, fuse
+from convforge.cli import epilogues
 from convforge.cli.cases import DEFAULT_LIST, DIRECTIONS, read_cases
+from convforge.cli.epilogues import Epilogue
 from convforge.cli.layers import Layer
 from convforge.runtime.timing import Timed, seconds
+
+
+def inputs_of(layer: Layer, epilogue: Epilogue, device: str) -> tuple[Any, ...]:
+    return *layer.factors(device), *epilogue.operands(layer, device)
+
+
+def forced(plan: Plan, epilogue: Epilogue, inputs: tuple[Any, ...]) -> Timed:
+    return Timed(lambda a, b, *operands: plan(a, b, epilogue=fuse(epilogue.fn, *operands)), inputs)
+
+
+def time_candidates(layer: Layer, epilogue: Epilogue, names: list[str]) -> dict[str, float]:
+    inputs, rivals = inputs_of(layer, epilogue, "cuda"), []
+    total = layer.expected(*inputs[:2])
+    for name in names:
+        plan = epilogue.inside(layer.plan)(*inputs, kernel=name)
+        rivals.append(forced(plan, epilogue, inputs))
+        try:
+            epilogue.verify(layer, plan(), total, *inputs[2:])
+        except AssertionError as error:
+            print(f"WRONG {layer.case.name} {layer.direction} {name}: {error}")
+    return dict(zip(names, seconds(rivals, 3), strict=True))
 
 
 def main(
     file: Annotated[Path, typer.Argument()] = DEFAULT_LIST,
     families: str = "dense,pointwise,volume,sequence",
+    variants: Annotated[
+        str, typer.Option(help="plain, residual, affine, statistics, int8 or fp8. All but plain run forward only.")
+    ] = "plain",
     kernels: Annotated[str, typer.Option(help="Only candidates whose name starts so.")] = "hopper",
     output: Annotated[Path | None, typer.Option(help="Append one JSON line for each layer.")] = None,
     compile_only: bool = False,
 ) -> None:
-    cases = [case for case in read_cases(file) if case.family in families.split(",")]
-    plans = {layer: layer.plan(*layer.factors("meta")) for layer in (Layer(c, d) for c in cases for d in DIRECTIONS)}
-    names = {layer: [name for name in accepted(plan) if name.startswith(kernels)] for layer, plan in plans.items()}
-    print(precompile(on_h100(plans[layer], name) for layer in plans for name in names[layer]), "kernels", flush=True)
+    jobs = []
+    for variant in variants.split(","):
+        epilogue = getattr(epilogues, variant.upper(), epilogues.REQUANTIZE)
+        for case in (case for case in read_cases(file) if case.family in families.split(",")):
+            for direction in DIRECTIONS if variant == "plain" else DIRECTIONS[:1]:
+                layer = Layer(replace(case, dtype=variant) if epilogue is epilogues.REQUANTIZE else case, direction)
+                plan = epilogue.inside(layer.plan)(*inputs_of(layer, epilogue, "meta"))
+                if names := [name for name in accepted(plan) if name.startswith(kernels)]:
+                    jobs.append((variant, layer, epilogue, plan, names))
+    print(precompile(on_h100(plan, name) for *_, plan, names in jobs for name in names), "kernels", flush=True)
     if compile_only:
         return
     losses = []
-    for layer in filter(names.get, plans):
-        factors = layer.factors("cuda")
-        expected = layer.expected(*factors)
-        forced = [layer.plan(*factors, kernel=name) for name in names[layer]]
-        for plan in forced:
-            try:
-                cf.check(plan(), expected, terms=layer.case.terms(layer.direction))
-            except AssertionError as error:
-                print(f"WRONG {layer.case.name} {layer.direction} {plan.kernel}: {error}")
-        times = dict(zip(names[layer], seconds([Timed(plan, factors) for plan in forced], 3), strict=True))
-        chosen, best = layer.plan(*factors).kernel, min(times, key=times.__getitem__)
+    for variant, layer, epilogue, plan, names in jobs:
+        times, chosen = time_candidates(layer, epilogue, names), on_h100(plan).kernel
+        best = min(times, key=times.__getitem__)
         losses += [times[chosen] / times[best]] if chosen in times else []
         print(f"{layer.case.name} {layer.direction}: {best} {times[best] * 1e6:.1f} us; chose {chosen}", flush=True)
         if output:
+            record = {"case": asdict(layer.case), "direction": layer.direction, "variant": variant, "seconds": times}
             with output.open("a") as lines:
-                print(json.dumps({"name": layer.case.name, "direction": layer.direction, "seconds": times}), file=lines)
+                print(json.dumps(record), file=lines)
     print(f"The choice takes {statistics.geometric_mean(losses):.3f} times the best candidate's time.")
 
 

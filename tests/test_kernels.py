@@ -114,9 +114,10 @@ def test_real_data_is_rounded_once(dtype, precision, anywhere):
     expected = cf.reference.conv(x, w, **options)
     for family in families(cf.plan(cf.conv, x, w, **options)):
         result = cf.plan(cf.conv, x, w, kernel=family, **options)()
-        # Positive data shows a bias: truncated TF32 inputs would lose 7e-4, and unpromoted fp8 sums more.
+        # Positive data shows a bias. Truncated TF32 inputs would lose 7e-4. Hopper's fp8 units cut each of 128
+        # products to 13 bits, which the promotion keeps from growing with the length of the sum.
         if dtype in FP8 or precision == "tf32":
-            assert abs((result.cpu() / expected).mean() - 1) < 3e-4, family
+            assert abs((result.cpu() / expected).mean() - 1) < (2**-10 if dtype in FP8 else 3e-4), family
         cf.check(result, expected, terms=3 * channels, precision="tf32" if dtype in FP8 else precision)
 
 

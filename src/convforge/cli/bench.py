@@ -126,8 +126,6 @@ def run_contests(contests: Sequence[Contest], device: torch.device, precision: s
             outcomes.append(outcome := _hold(contest, device, ceilings))
             if outcome.error:
                 status.print(f"FAILED {contest.name}, {contest.variant}: {outcome.error}")
-            if device.type == "cuda":
-                torch.cuda.empty_cache()  # finished graphs keep their pools until now
     held = [outcome for outcome in outcomes if not outcome.error]
     families = {name: _summary([o for o in held if o.family == name]) for name in dict.fromkeys(o.family for o in held)}
     if as_json:

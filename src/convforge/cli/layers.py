@@ -14,6 +14,7 @@ from ..problem import dtypes
 from ..problem.geometry import Direction, Role
 from ..problem.layout import channels_last_order, parse_layouts
 from ..problem.strided import dense_strides
+from ..reference import check
 from .cases import DTYPES, Case
 
 _CALLS = {"forward": "conv", "backward_data": "conv_backward_data", "backward_weight": "conv_backward_weight"}
@@ -101,6 +102,9 @@ class Layer:
             return result.squeeze(2) if lead else result
 
         return call
+
+    def verify(self, result: torch.Tensor, expected: torch.Tensor) -> None:
+        check(result, expected, terms=self.case.terms(self.direction), precision=self.precision)
 
     def evenly_padded(self) -> "Layer":
         """What PyTorch's users run for uneven padding: the larger on both sides, and then a free slice."""

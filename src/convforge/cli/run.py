@@ -50,7 +50,7 @@ def run_layers(layers: Sequence[Layer], device: torch.device, kernel: str | None
         if verify:
             expected, oracle = _expected(layer, plan, factors)
             try:
-                reference.check(result, expected, terms=layer.case.terms(layer.direction), precision=layer.precision)
+                layer.verify(result, expected)
             except AssertionError as error:
                 typer.echo(f"{layer.direction:<16} FAILED against {oracle}: {error}")
                 passed = False

@@ -7,16 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from .. import fusions, ops
-from ..fusion.binding import fuse
+from .. import ops
 from ..ops.plans import plan
 from ..problem import dtypes
 from ..problem.geometry import Role
 from ..reference import check
 from ..runtime.timing import Timed
 from .bench import Contest, Lineup, Score
+from .epilogues import AFFINE, PLAIN, REQUANTIZE, RESIDUAL, STATISTICS, Epilogue
 from .layers import Layer, random_tensor, require_memory
 
 TENSOR_BYTES = 256 << 20
@@ -25,10 +24,6 @@ TENSOR_BYTES = 256 << 20
 def _factors(layer: Layer, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     require_memory(24 * sum(math.prod(layer.shape(role)) for role in Role), device)
     return layer.factors(device)
-
-
-def _checked(layer: Layer, result: Any, expected: Any) -> None:
-    check(result, expected, terms=layer.case.terms(layer.direction), precision=layer.precision)
 
 
 def _plain(layer: Layer, device: torch.device) -> Lineup:
@@ -41,7 +36,7 @@ def _plain(layer: Layer, device: torch.device) -> Lineup:
     for name, each in (("last", layer), ("first", replace(layer, channels_last=False))):
         if name == "first":
             factors = tuple(t.new_empty(t.shape).copy_(t) for t in factors)  # type: ignore[assignment]
-        _checked(layer, each.ours()(*factors), expected)
+        layer.verify(each.ours()(*factors), expected)
         peer = each.evenly_padded()
         lineup.plans[f"ours {name}"] = each.plan(*factors)
         lineup.entrants[f"ours {name}"] = Timed(each.ours(), factors)
@@ -50,72 +45,36 @@ def _plain(layer: Layer, device: torch.device) -> Lineup:
     return lineup
 
 
-def _residual_relu(y: torch.Tensor, bias: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
-    return F.relu(y + bias + skip)
-
-
-def _affine_silu(y: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
-    return F.silu(y * scale + shift) + skip
-
-
-def _statistics(y: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    axes, wide = (0, *range(2, y.dim())), y.to(dtypes.accumulator(y.dtype))
-    return y, wide.sum(axes), (wide * wide).sum(axes)
-
-
-# Each epilogue, and how many per-channel and full-size operands it takes.
-_EPILOGUES: dict[str, tuple[Callable[..., Any], int, int]] = {
-    "bias + residual + ReLU": (_residual_relu, 1, 1),
-    "scale + shift + SiLU + residual": (_affine_silu, 2, 1),
-    "result + sum + sum of squares": (_statistics, 0, 0),
-}
-
-
-def _fused(layer: Layer, label: str, device: torch.device) -> Lineup:
-    (fn, vectors, images), case, layer = _EPILOGUES[label], layer.case, layer.evenly_padded()
+def _fused(layer: Layer, epilogue: Epilogue, device: torch.device) -> Lineup:
+    layer = layer.evenly_padded()
     x, w = _factors(layer, device)
-    operands = [random_tensor((case.k, *[1] * len(case.input)), x.dtype, device) for _ in range(vectors)]
-    operands += [layer.tensor(Role.Y, device) for _ in range(images)]
-    convolve, peer = layer.ours(), layer.theirs(x)
-
-    def ours(x: torch.Tensor, w: torch.Tensor, *operands: torch.Tensor) -> Any:
-        return convolve(x, w, epilogue=fuse(fn, *operands))
+    inputs, ours, peer = (x, w, *epilogue.operands(layer, device)), epilogue.inside(layer.ours()), layer.theirs(x)
+    epilogue.verify(layer, ours(*inputs), layer.expected(x, w), *inputs[2:])
 
     def eager(x: torch.Tensor, w: torch.Tensor, *operands: torch.Tensor) -> Any:
-        return fn(peer(x, w), *operands)
+        return epilogue.fn(peer(x, w), *operands)
 
     def cudnn(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
-        window = (layer.case.stride, layer.case.pad_left, layer.case.dilation, case.groups)
+        window = (layer.case.stride, layer.case.pad_left, layer.case.dilation, layer.case.groups)
         return torch.cudnn_convolution_add_relu(x, w, skip, 1, bias.view(-1), *window)
 
-    result, expected = ours(x, w, *operands), fn(layer.expected(x, w), *operands)
-    if isinstance(result, tuple):
-        check(result[1:], expected[1:], terms=max(case.terms("forward"), case.terms("backward_weight")))
-        result, expected = result[0], expected[0]
-    _checked(layer, result, expected)
     torch.compiler.reset()  # each layer is a new shape, and past a few Dynamo would stop compiling
     peers = {"torch.compile": torch.compile(eager, dynamic=False, fullgraph=True), "eager": eager}
-    if fn is _residual_relu and x.is_cuda and x.dim() > 3 and not torch.version.hip:
+    if epilogue is RESIDUAL and x.is_cuda and x.dim() > 3 and not torch.version.hip:
         peers["cuDNN fused"] = cudnn
-    entrants = {name: Timed(call, (x, w, *operands)) for name, call in {"ours": ours, **peers}.items()}
-    plans = {"ours": layer.plan(x, w, epilogue=fuse(fn, *operands))}
+    entrants = {name: Timed(call, inputs) for name, call in {"ours": ours, **peers}.items()}
+    plans = {"ours": epilogue.inside(layer.plan)(*inputs)}
     return Lineup(entrants, plans, {name: Score("ours", (name,)) for name in peers})
 
 
 def _quantized(layer: Layer, device: torch.device) -> Lineup:
     """int8 and fp8 scale each channel and store their own type, as a quantized network does."""
     lineup = Lineup({}, {}, {f"{dtype} over fp16": Score(dtype, ("fp16",)) for dtype in ("int8", "fp8")})
-    for dtype, size in (("fp16", 0), ("int8", 1 / 128), ("fp8", 1)):
+    for dtype, epilogue in (("fp16", PLAIN), ("int8", REQUANTIZE), ("fp8", REQUANTIZE)):
         each = replace(layer, case=replace(layer.case, dtype=dtype))
-        factors = _factors(each, device)
-        expected, options = each.expected(*factors), {}
-        if size:
-            scales = (torch.rand(layer.case.k, device=device) + 0.5) * size * layer.case.terms("forward") ** -0.5
-            options = {"epilogue": fusions.scale(scales), "out_dtype": each.dtype}
-            expected = expected.float() * scales.view(-1, *[1] * len(layer.case.input))
-        call = functools.partial(each.ours(), **options)
-        _checked(each, call(*factors), expected.round().clamp(-128, 127) if dtype == "int8" else expected)
-        lineup.plans[dtype], lineup.entrants[dtype] = each.plan(*factors, **options), Timed(call, factors)
+        inputs, ours = (*_factors(each, device), *epilogue.operands(each, device)), epilogue.inside(each.ours())
+        epilogue.verify(each, ours(*inputs), each.expected(*inputs[:2]), *inputs[2:])
+        lineup.plans[dtype], lineup.entrants[dtype] = epilogue.inside(each.plan)(*inputs), Timed(ours, inputs)
     return lineup
 
 
@@ -159,9 +118,11 @@ def plain(layers: Sequence[Layer]) -> Iterator[Contest]:
 
 
 def fused(layers: Sequence[Layer]) -> Iterator[Contest]:
-    for label in _EPILOGUES:
+    for epilogue in (RESIDUAL, AFFINE, STATISTICS):
         for layer in (layer for layer in layers if layer.direction == "forward"):
-            yield Contest(label, layer.case.name, layer.case.family, functools.partial(_fused, layer, label))
+            yield Contest(
+                epilogue.label, layer.case.name, layer.case.family, functools.partial(_fused, layer, epilogue)
+            )
 
 
 def quantized(layers: Sequence[Layer]) -> Iterator[Contest]:

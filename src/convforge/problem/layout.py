@@ -61,8 +61,15 @@ class Layout:
         return split[tuple(slice(None) if letter in letters else None for letter in self.letters)]
 
 
+def _require_three(layouts: Any) -> None:
+    if not (isinstance(layouts, tuple | list) and len(layouts) == 3 and all(isinstance(s, str) for s in layouts)):
+        raise TypeError(f"layouts is {layouts!r}; expected three strings for x, w and y, as ('NHWC', 'KYXC', 'NHWK')")
+
+
 def parse_layouts(layouts: Any, rank: int, transposed: bool) -> tuple[Layout, Layout, Layout]:
     """The layouts of x, w and y. The weight of a transposed convolution has x's channels first."""
+    if layouts is not None:
+        _require_three(layouts)
     image, taps = "DHW"[-rank:], "ZYX"[-rank:]
     defaults = ("NC" + image, ("CK" if transposed else "KC") + taps, "NK" + image)
     parsed = []
@@ -81,8 +88,7 @@ def spatial_rank(layouts: Any, argument: str, shape: Sequence[int]) -> int:
         if not 3 <= len(shape) <= 5:
             raise ValueError(f"{argument} has shape {tuple(shape)}; expected batch, channels and 1 to 3 spatial axes")
         return len(shape) - 2
-    if not (isinstance(layouts, tuple | list) and len(layouts) == 3 and all(isinstance(s, str) for s in layouts)):
-        raise TypeError(f"layouts is {layouts!r}; expected three strings for x, w and y, as ('NHWC', 'KYXC', 'NHWK')")
+    _require_three(layouts)
     return min(3, max(1, len(layouts[0].replace("_", "").replace("G", "")) - 2))
 
 

@@ -63,6 +63,8 @@ def seconds(rivals: Sequence[Timed], rounds: int = 7) -> list[float]:
         with torch.cuda.stream(_capture_stream(rivals[0].inputs[0].device)):
             samplers = [_replayer(timed) for timed in rivals]
             samples = [[sample() for sample in samplers] for _ in range(rounds)]
+        del samplers
+        torch.cuda.empty_cache()  # or the graphs' pools would never be reused
     else:
         samples = [[_on_host(timed) for timed in rivals] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*samples, strict=True)]

@@ -1,0 +1,78 @@
+"""What a call costs the host: repeated, with a new fusion, and over many image sizes. Compiles into an empty cache."""
+
+import os
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+import convforge as cf
+from convforge.cli.layers import random_tensor
+from convforge.runtime.compiler import compiled_count
+
+
+def last(*shape: int) -> torch.Tensor:
+    return random_tensor(shape, torch.float16, "cuda", last=True)
+
+
+def once(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def microseconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """Bursts are short enough that the launch queue never fills."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(30):
+        for name, call in calls.items():
+            torch.cuda.synchronize()
+            samples[name].append(once(lambda call=call: [call() is None for _ in range(200)]) / 200 * 1e6)
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def block(total: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
+    return F.silu(total * scale[:, None, None] + shift[:, None, None]) + skip
+
+
+def main() -> None:
+    torch.backends.cudnn.benchmark = True
+    x, w, vector = last(1, 128, 14, 14), last(128, 128, 3, 3), last(1, 128).view(-1)
+    calls = {
+        "F.conv2d": lambda: F.conv2d(x, w, padding=1),
+        "conv": lambda: cf.conv(x, w, padding=1),
+        "F.conv2d with a bias": lambda: F.conv2d(x, w, vector, padding=1),
+        "conv with a bias": lambda: cf.conv(x, w, vector, padding=1),
+        "conv with a fusion of three operands": lambda: cf.conv(
+            x, w, padding=1, epilogue=cf.fuse(block, vector, vector, x)
+        ),
+    }
+    firsts = {name: once(call) for name, call in calls.items()}
+    for name, repeated in microseconds(calls).items():
+        print(f"{name}: first call {firsts[name]:.2f} s, then {repeated:.1f} us")
+
+    big, bank = last(64, 128, 28, 28), last(512, 128, 1, 1)
+    for label, filters, padding in (("3x3", w, 1), ("1x1", bank, 0)):
+        y = cf.conv(big, filters, padding=padding)
+        scale = y[0, :, 0, 0]
+        epilogues = {
+            "SiLU block": cf.fuse(block, scale, scale, y),
+            "statistics": lambda v: (v, v.sum((0, 2, 3)), (v * v).sum((0, 2, 3))),
+        }
+        for name, epilogue in epilogues.items():
+            plan = cf.plan(cf.conv, big, filters, padding=padding, epilogue=epilogue)
+            print(f"new fusion, {name} on a large {label} layer ({plan.kernel}): {once(plan):.2f} s")
+
+    rng, before, w = random.Random(0), compiled_count(), last(64, 64, 3, 3)
+    for _ in range(50):
+        cf.conv(last(1, 64, rng.randint(8, 1500), rng.randint(8, 1500)), w, padding=1)
+    print(f"50 image sizes: {compiled_count() - before} kernels")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
+        main()
