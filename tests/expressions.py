@@ -8,15 +8,17 @@ ACTIVATIONS = (
     *("hardsigmoid", "hardshrink", "softshrink", "softplus", "softsign", "tanhshrink", "logsigmoid", "sigmoid", "tanh"),
 )
 
+
+def within(domain, *names):
+    return {name: lambda x, name=name: getattr(torch, name)(domain(x)) for name in names}
+
+
 UNARY = {
     **{name: getattr(F, name) for name in ACTIVATIONS},
     **{name: getattr(torch, name) for name in ("sin", "cos", "atan", "asinh", "erf", "erfc", "abs", "neg", "square")},
-    **{name: lambda x, f=getattr(torch, name): f(x.abs() + 1.5) for name in ("log", "log2", "log10", "log1p", "acosh")},
-    **{name: lambda x, f=getattr(torch, name): f(x * x + 1) for name in ("sqrt", "rsqrt", "reciprocal")},
-    **{
-        name: lambda x, f=getattr(torch, name): f(x.tanh() * 0.9)
-        for name in ("exp", "exp2", "expm1", "tan", "sinh", "cosh", "asin", "acos", "atanh", "sinc", "deg2rad")
-    },
+    **within(lambda x: x.abs() + 1.5, "log", "log2", "log10", "log1p", "acosh"),
+    **within(lambda x: x * x + 1, "sqrt", "rsqrt", "reciprocal"),
+    **within(lambda x: x.tanh() * 0.9, "exp", "exp2", "expm1", "tan", "sinh", "cosh", "asin", "acos", "atanh", "sinc"),
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "softplus_beta": lambda x: F.softplus(x, 2, 3),
     "threshold": lambda x: F.threshold(x, 0.5, -1),

@@ -1,4 +1,4 @@
-"""The kernels compile for GPUs that need not be present. Each check has a process of its own, free of the interpreter."""
+"""The kernels compile for GPUs that need not be present, in processes that are free of the interpreter."""
 
 import os
 import subprocess
