@@ -71,7 +71,7 @@ class Layer:
         case, shape = self.case, [self.shape(self.roles[2])] * (self.direction != "forward")
         padding = tuple(zip(case.pad_left, case.pad_right, strict=True))
         options = {"stride": case.stride, "padding": padding, "dilation": case.dilation, "groups": case.groups}
-        options |= {"layouts": self.layouts, "precision": self.precision}  # type: ignore[dict-item]
+        options |= {"layouts": self.layouts, "precision": self.precision}
         return lambda a, b, **more: call(a, b, *shape, **options, **more)
 
     def ours(self) -> Callable[..., Any]:
@@ -84,19 +84,20 @@ class Layer:
         """PyTorch's call, for a case with even padding. 1-D runs as 2-D, which spares PyTorch a copy."""
         case, rank = self.case, len(self.case.input)
         lead = (1,) * (rank == 1)
-        window = ((*lead, *case.stride), ((0,) * len(lead) + case.pad_left), (*lead, *case.dilation))
-        window = (*window, False, (0,) * max(rank, 2), case.groups)  # type: ignore[assignment]
+        steps = ((*lead, *case.stride), ((0,) * len(lead) + case.pad_left), (*lead, *case.dilation))
+        window: tuple[Any, ...] = (*steps, False, (0,) * max(rank, 2), case.groups)
         shape = self.shape(self.roles[2])
         absent = like.new_empty_strided(
             shape, dense_strides(shape, channels_last_order(rank + 2) if self.channels_last else None)
         )
         mask = (self.direction == "backward_data", self.direction == "backward_weight", False)
+        places = [self.roles.index(role) for role in Role]
 
         def call(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-            given = dict(zip(self.roles, (a, b, absent), strict=True))
-            x, w, y = (given[role].unsqueeze(2) if lead else given[role] for role in Role)
-            if self.direction == "forward":
-                result = torch.convolution(x, w, None, *window)  # type: ignore[call-overload]
+            given = [tensor.unsqueeze(2) if lead else tensor for tensor in (a, b, absent)]
+            x, w, y = [given[place] for place in places]
+            if not any(mask):
+                result = torch.convolution(x, w, None, *window)
             else:
                 result = torch.ops.aten.convolution_backward(y, x, w, None, *window, mask)[mask.index(True)]
             return result.squeeze(2) if lead else result

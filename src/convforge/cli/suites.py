@@ -59,7 +59,8 @@ def _fused(layer: Layer, epilogue: Epilogue, device: torch.device) -> Lineup:
         return torch.cudnn_convolution_add_relu(x, w, skip, 1, bias.view(-1), *window)
 
     torch.compiler.reset()  # each layer is a new shape, and past a few Dynamo would stop compiling
-    peers = {"torch.compile": torch.compile(eager, dynamic=False, fullgraph=True), "eager": eager}
+    peers: dict[str, Callable[..., Any]] = {"torch.compile": torch.compile(eager, dynamic=False, fullgraph=True)}
+    peers["eager"] = eager
     if epilogue is RESIDUAL and x.is_cuda and x.dim() > 3 and not torch.version.hip:
         peers["cuDNN fused"] = cudnn
     entrants = {name: Timed(call, inputs) for name, call in {"ours": ours, **peers}.items()}
@@ -73,7 +74,7 @@ def _quantized(layer: Layer, device: torch.device) -> Lineup:
     for dtype, epilogue in (("fp16", PLAIN), ("int8", REQUANTIZE), ("fp8", REQUANTIZE)):
         each = replace(layer, case=replace(layer.case, dtype=dtype))
         inputs, ours = (*_factors(each, device), *epilogue.operands(each, device)), epilogue.inside(each.ours())
-        epilogue.verify(each, ours(*inputs), each.expected(*inputs[:2]), *inputs[2:])
+        epilogue.verify(each, ours(*inputs), each.expected(inputs[0], inputs[1]), *inputs[2:])
         lineup.plans[dtype], lineup.entrants[dtype] = epilogue.inside(each.plan)(*inputs), Timed(ours, inputs)
     return lineup
 
@@ -82,7 +83,7 @@ def _tensor_op(name: str, dtype: torch.dtype, device: torch.device) -> Lineup:
     a, b, c = (random_tensor((TENSOR_BYTES // dtype.itemsize >> 20, 256, 64, 64), dtype, device) for _ in range(3))
     vector = b[:1, :, :1, :1].clone()
     # Our call, its arguments, PyTorch's quickest equivalent, and the tensors that both take.
-    call, arguments, theirs, tensors = {
+    table: dict[str, Any] = {
         "add": (ops.tensor_op, lambda a, b: (("add", a, b), {}), torch.add, (a, b)),
         "mul by channel": (ops.tensor_op, lambda a, v: (("mul", a, v), {}), torch.mul, (a, vector)),
         "max, scaled": (
@@ -99,7 +100,8 @@ def _tensor_op(name: str, dtype: torch.dtype, device: torch.device) -> Lineup:
         ),
         "set": (ops.set_tensor, lambda a: ((a, 1.5), {}), lambda a: a.fill_(1.5), (a,)),
         "scale": (ops.scale_tensor, lambda a: ((a, -1.0), {}), lambda a: a.mul_(-1.0), (a,)),
-    }[name]
+    }
+    call, arguments, theirs, tensors = table[name]
 
     def ours(*tensors: torch.Tensor, through: Callable[..., Any] = call) -> Any:
         args, kwargs = arguments(*tensors)

@@ -21,7 +21,14 @@ _PLAIN = frozenset({int, bool, str, bytes, range, types.NoneType, types.Ellipsis
 _PURE_MODULES = ("torch", "math", "_operator", "builtins")
 _READS_STATE = ("is_", "get_", "are_", "open", "input", "eval", "exec", "globals", "vars", "locals", "__import__")
 _WRITES_STATE = ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME", "LOAD_SUPER_ATTR")
-_WALKED = (torch.Tensor, float, tuple, list, dict, *_PLAIN)  # an attribute of these adds nothing to their fingerprint
+_WALKED: tuple[type, ...] = (
+    torch.Tensor,
+    float,
+    tuple,
+    list,
+    dict,
+    *_PLAIN,
+)  # an attribute of these adds nothing to their fingerprint
 _NO_SELF = object()
 
 Chain = tuple[str, str, tuple[str, ...]]  # the scope, a name in it, and attributes taken from that
@@ -90,7 +97,7 @@ def _is_pure(module: str | None, name: str) -> bool:
 
 
 def _value(value: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
-    kind = type(value)
+    kind: Any = type(value)
     if kind is types.FunctionType or kind is types.BuiltinFunctionType or kind is type:
         if _is_pure(value.__module__, value.__name__):
             return value

@@ -102,7 +102,9 @@ class Recorder(TorchDispatchMode):
         return self._record(func, *tree_map_only(torch.Tensor, self.constant, (args, kwargs or {})))
 
     def symbol(self, term: Term, shape: Sequence[int], dtype: torch.dtype | None = None) -> Symbol:
-        symbol = torch.Tensor._make_wrapper_subclass(Symbol, shape, dtype=dtype or term.dtype, device="cpu")
+        symbol = torch.Tensor._make_wrapper_subclass(
+            Symbol, shape, dtype=dtype or term.dtype, device=torch.device("cpu")
+        )
         symbol.term = term
         return symbol
 

@@ -1,12 +1,18 @@
 """MIOpen's tensor operations, as fusion functions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from .capture import Fixed
 
-COMBINE = {"add": torch.add, "mul": torch.mul, "min": torch.minimum, "max": torch.maximum}
+COMBINE: dict[str, Callable[..., torch.Tensor]] = {
+    "add": torch.add,
+    "mul": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
 
 
 def _roomy(t: torch.Tensor, factor: float) -> torch.Tensor:

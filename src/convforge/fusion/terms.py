@@ -100,7 +100,8 @@ def map_inputs(output: Term, change: Callable[[Any], Any]) -> Term:
 
 def linearise(outputs: Sequence[Term], first: Sequence[Any] = ()) -> tuple[Expression, list[Any], list[Term]]:
     """The expression, the keys of its inputs (beginning with `first`, used or not), and its scalars."""
-    inputs, scalars = {key: i for i, key in enumerate(first)}, []
+    inputs = {key: i for i, key in enumerate(first)}
+    scalars: list[Term] = []
     nodes: dict[Node, int] = {}
     numbers: dict[Term, int] = {}
     for term in ordered(outputs):

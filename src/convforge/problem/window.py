@@ -102,7 +102,8 @@ def slide(
     inputs: Sequence[int], filters: Sequence[int], stride: Any, padding: Any, dilation: Any, padding_mode: Any = "zeros"
 ) -> Window:
     """The window that slides over an input of the given lengths."""
-    rank, axes = len(inputs), []
+    rank = len(inputs)
+    axes: list[Axis] = []
     steps, gaps = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
     modes = _entries("padding_mode", padding_mode, rank)
     for size, taps, step, gap, pad, mode in zip(inputs, filters, steps, gaps, _pads(padding, rank), modes, strict=True):

@@ -63,5 +63,5 @@ def describe(device: torch.device) -> Device:
     if torch.version.hip:
         arch = gpu.gcnArchName.split(":")[0]
         return Device("hip", arch, gpu.multi_processor_count, 64 << 10, gpu.warp_size, device.index)
-    arch = gpu.major * 10 + gpu.minor
-    return Device("cuda", arch, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, 32, device.index)
+    shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Device("cuda", gpu.major * 10 + gpu.minor, gpu.multi_processor_count, shared_bytes, 32, device.index)
