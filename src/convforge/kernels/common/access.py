@@ -98,7 +98,7 @@ def _is_column(shape: Any) -> bool:
 
 
 @triton.jit
-def _address(view: View, index: tl.tuple, inside: tl.tuple) -> tl.tuple:
+def address(view: View, index: tl.tuple, inside: tl.tuple) -> tl.tuple:
     """Rows and columns are gathered apart, so that only the last addition is as large as the tile."""
     rows, columns, row_mask, column_mask = 0, 0, True, True
     for i in tl.static_range(len(index)):
@@ -121,7 +121,7 @@ def all_inside(inside: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def load(view: View, index: tl.tuple, inside: tl.tuple) -> tl.tensor:
-    pointer, mask = _address(view, index, inside)
+    pointer, mask = address(view, index, inside)
     return decode(tl.load(pointer, mask, 0.0), view.dtype)
 
 
@@ -151,7 +151,7 @@ def read_factor(prologue: Hook, index: tl.tuple, inside: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _store(view: View, value: tl.tensor, index: tl.tuple, inside: tl.tuple) -> None:
-    pointer, mask = _address(view, index, inside)
+    pointer, mask = address(view, index, inside)
     tl.store(pointer, encode(value, view.dtype, view.pointer.dtype.element_ty), mask)
 
 
