@@ -8,7 +8,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from convforge.ops import describe, lookup
+from convforge.ops import describer, lookup
 from convforge.runtime.device import CPU
 
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -34,7 +34,7 @@ def device():
 @pytest.fixture
 def cpu(monkeypatch):
     """The CPU back end, even while the interpreter is on."""
-    monkeypatch.setattr(describe, "describe_device", lambda device: CPU)
+    monkeypatch.setattr(describer, "describe_device", lambda device: CPU)
     monkeypatch.setattr(lookup, "_calls", {})
     return "cpu"
 

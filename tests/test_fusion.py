@@ -12,7 +12,7 @@ from problems import FP8, assert_exact, integers
 
 import convforge as cf
 from convforge import fusions
-from convforge.ops import describe
+from convforge.ops import describer
 
 KINKS = torch.tensor([-25, -6, -3, -2, -1, -0.5, 0, 0.25, 0.5, 1, 2, 3, 6, 25])
 
@@ -185,8 +185,8 @@ def test_a_changed_capture_is_never_stale(kind, cpu):
 
 
 def test_a_new_lambda_over_new_tensors_is_not_traced_again(cpu, monkeypatch):
-    traces, trace = [], describe.trace
-    monkeypatch.setattr(describe, "trace", lambda *args: traces.append(args) or trace(*args))
+    traces, trace = [], describer.trace
+    monkeypatch.setattr(describer, "trace", lambda *args: traces.append(args) or trace(*args))
     x = torch.ones(1, 1, 2)
 
     def step(skip):

@@ -33,7 +33,7 @@ ERRORS = [
     (ValueError, "stride holds 0", lambda: cf.conv(X, W, stride=0)),
     (ValueError, "padding holds -1", lambda: cf.conv(X, W, padding=-1)),
     (ValueError, r"write \[\(3, 0\)\]", lambda: cf.conv(X[:, :, 0], W[:, :, 0], padding=(3, 0))),
-    (ValueError, "the filter spans 11", lambda: cf.conv(X, W, dilation=5)),
+    (ValueError, "the window spans 11", lambda: cf.conv(X, W, dilation=5)),
     (ValueError, "padding_mode holds 'wrap'", lambda: cf.conv(X, W, padding_mode="wrap")),
     (ValueError, "'reflect' takes at most 7", lambda: cf.conv(X, W, padding=8, padding_mode="reflect")),
     (ValueError, "bias has shape", lambda: cf.conv(X, W, torch.ones(5))),

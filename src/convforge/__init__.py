@@ -1,4 +1,4 @@
-"""GPU convolution and tensor operations, with your own element-wise PyTorch code fused in."""
+"""GPU convolution, pooling and tensor operations, with your own element-wise PyTorch code fused in."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -7,11 +7,15 @@ if TYPE_CHECKING:
     from . import fusions, reference
     from .fusion.binding import fuse
     from .ops import (
+        avg_pool,
+        avg_pool_backward,
         conv,
         conv_backward_data,
         conv_backward_weight,
         conv_transpose,
         elementwise,
+        max_pool,
+        max_pool_backward,
         scale_tensor,
         set_tensor,
         tensor_op,
@@ -23,6 +27,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Plan",
+    "avg_pool",
+    "avg_pool_backward",
     "check",
     "conv",
     "conv_backward_data",
@@ -31,6 +37,8 @@ __all__ = [
     "elementwise",
     "fuse",
     "fusions",
+    "max_pool",
+    "max_pool_backward",
     "plan",
     "reference",
     "scale_tensor",

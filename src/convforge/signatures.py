@@ -12,6 +12,7 @@ from .fusion import tensor_ops
 from .fusion.binding import Fusion, as_fusion, as_number, as_tensor, fuse
 from .problem import dtypes
 from .problem.geometry import CONV, CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHT, CONV_TRANSPOSE, Operation
+from .problem.pool import AVG_POOL, AVG_POOL_BACKWARD, MAX_POOL, MAX_POOL_BACKWARD, Pooling
 from .problem.window import Padding, PerAxis
 
 Arguments = ParamSpec("Arguments")
@@ -23,10 +24,10 @@ Out: TypeAlias = Array | Sequence[Array | None] | None
 
 
 class Request(NamedTuple):
-    operation: Operation | None  # None for an element-wise function
-    tensors: tuple[torch.Tensor, ...]  # the two factors, and the bias if there is one
+    operation: Operation | Pooling | None  # None for an element-wise function
+    tensors: tuple[torch.Tensor, ...]  # the factors, two for a convolution and one for a pool; then a bias or indices
     fusions: tuple[Fusion | None, ...]  # the factors' prologues and the epilogue, or the one function
-    options: Any  # the fields of `geometry.Options`, or `geometry.Resolved`
+    options: Any  # the fields of `Options` or `PoolOptions`, or a `Resolved`
     precision: str | None
     out_dtype: OutDtype
     out: Out
@@ -148,6 +149,109 @@ def conv_backward_weight(
     """The gradient of `conv` with respect to a w of `weight_shape`."""
     options = (stride, padding, dilation, groups, layouts, "zeros", 0, weight_shape)
     return _convolution(CONV_BACKWARD_WEIGHT, x, dy, None, (x_op, dy_op, epilogue), options, precision, out_dtype, out)
+
+
+def _pool(
+    pooling: Pooling, arrays: tuple[Array, ...], prologue: Function, epilogue: Function, options: Any, *rest: Any
+) -> Request:
+    tensors = tuple(map(as_tensor, (pooling.operand, "indices"), arrays))
+    fusions = (as_fusion(f"{pooling.operand}_op", prologue), as_fusion("epilogue", epilogue))
+    return Request(pooling, tensors, fusions, options, None, *rest)
+
+
+def max_pool(
+    x: Array,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    index_mode: str = "image",
+    index_dtype: torch.dtype | None = None,
+    propagate_nan: bool = True,
+    layout: str | None = None,
+    x_op: Function = None,
+    epilogue: Function = None,
+    out_dtype: OutDtype = None,
+    out: Out = None,
+) -> Request:
+    """`epilogue(max(x_op(x)))` over windows of 1, 2 or 3 axes, which lie side by side unless `stride` is given.
+
+    With `return_indices` the last result says where the first maximum, or the last NaN, lies: in its
+    "image", its "window" or the whole input "buffer". Padding never wins.
+    """
+    window = (kernel_size, stride, padding, dilation, ceil_mode, layout)
+    options = (*window, None, index_mode, index_dtype, return_indices, propagate_nan)
+    return _pool(MAX_POOL, (x,), x_op, epilogue, options, out_dtype, out)
+
+
+def avg_pool(
+    x: Array,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    layout: str | None = None,
+    x_op: Function = None,
+    epilogue: Function = None,
+    out_dtype: OutDtype = None,
+    out: Out = None,
+) -> Request:
+    """`epilogue(mean(x_op(x)))` over windows. The divisors are PyTorch's."""
+    window = (kernel_size, stride, padding, dilation, ceil_mode, layout)
+    options = (*window, None, "image", None, False, True, count_include_pad, divisor_override)
+    return _pool(AVG_POOL, (x,), x_op, epilogue, options, out_dtype, out)
+
+
+def max_pool_backward(
+    dy: Array,
+    indices: Array,
+    input_shape: Sequence[int],
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    index_mode: str = "image",
+    layout: str | None = None,
+    dy_op: Function = None,
+    epilogue: Function = None,
+    out_dtype: OutDtype = None,
+    out: Out = None,
+) -> Request:
+    """The gradient of `max_pool` with respect to an x of `input_shape`. An index outside its window adds nothing."""
+    options = (kernel_size, stride, padding, dilation, ceil_mode, layout, input_shape, index_mode)
+    return _pool(MAX_POOL_BACKWARD, (dy, indices), dy_op, epilogue, options, out_dtype, out)
+
+
+def avg_pool_backward(
+    dy: Array,
+    input_shape: Sequence[int],
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    layout: str | None = None,
+    dy_op: Function = None,
+    epilogue: Function = None,
+    out_dtype: OutDtype = None,
+    out: Out = None,
+) -> Request:
+    """The gradient of `avg_pool` with respect to an x of `input_shape`."""
+    window = (kernel_size, stride, padding, dilation, ceil_mode, layout)
+    options = (*window, input_shape, "image", None, False, True, count_include_pad, divisor_override)
+    return _pool(AVG_POOL_BACKWARD, (dy,), dy_op, epilogue, options, out_dtype, out)
 
 
 def elementwise(fn: Callable[..., Any], *operands: Any, out_dtype: OutDtype = None, out: Out = None) -> Request:

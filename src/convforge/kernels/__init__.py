@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from ..problem.conv import ConvProblem
 from ..problem.expression import ElementwiseProblem
+from ..problem.pool import PoolProblem
 from ..runtime.device import Device
 from .family import Offer, Refusal
 
@@ -17,10 +18,18 @@ def families(kind: type, device: Device) -> tuple[Family, ...]:
     if device.backend == "cpu":
         from . import cpu
 
-        table = {ConvProblem: (cpu.conv_offers,), ElementwiseProblem: (cpu.elementwise_offers,)}
+        table = {
+            ConvProblem: (cpu.conv_offers,),
+            PoolProblem: (cpu.pool_offers,),
+            ElementwiseProblem: (cpu.elementwise_offers,),
+        }
     else:
-        from . import hopper, naive, portable
+        from . import hopper, naive, pool, portable
         from .common import elementwise
 
-        table = {ConvProblem: (hopper.offers, portable.offers, naive.offers), ElementwiseProblem: (elementwise.offers,)}
+        table = {
+            ConvProblem: (hopper.offers, portable.offers, naive.offers),
+            PoolProblem: (pool.offers,),
+            ElementwiseProblem: (elementwise.offers,),
+        }
     return table[kind]

@@ -8,9 +8,9 @@ import torch
 
 from ..fusion.trace import Trace
 from ..planning.program import Program
-from ..problem.conv import ConvProblem
-from ..problem.expression import ElementwiseProblem
+from ..problem import Problem
 from ..problem.geometry import Geometry
+from ..problem.pool import PoolGeometry
 
 
 class Output(NamedTuple):
@@ -30,7 +30,7 @@ class Bound(NamedTuple):
 class Call:
     """Its slots hold the request's tensors, `constants`, the results, and then the scalars."""
 
-    problem: ConvProblem | ElementwiseProblem
+    problem: Problem
     program: Program | None  # None if there is nothing to compute, or the tensors are meta
     device: torch.device
     outputs: tuple[Output, ...]
@@ -39,12 +39,20 @@ class Call:
     bits: tuple[int, ...]
     function: Bound  # the epilogue, or the element-wise function
     prologues: tuple[Bound | None, ...] = ()
-    geometry: Geometry | None = None
+    geometry: Geometry | PoolGeometry | None = None
+    returns_indices: bool = False
+
+    @property
+    def returned(self) -> int:
+        """How many results are the caller's. Any others are autograd's."""
+        return len(self.function.trace.members) + self.returns_indices
 
     def launch(self, tensors: list[torch.Tensor], outs: Sequence[torch.Tensor | None] = ()) -> list[torch.Tensor]:
         device, program = self.device, self.program
         results = [
-            outs[i] if outs and outs[i] is not None else torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            outs[i]
+            if i < len(outs) and outs[i] is not None
+            else torch.empty_strided(shape, strides, dtype=dtype, device=device)
             for i, (shape, strides, dtype) in enumerate(self.outputs)
         ]
         if program is None:

@@ -9,17 +9,22 @@ from .. import signatures
 from ..fusion.derive import derive
 from ..problem import dtypes
 from ..problem.conv import ConvProblem
+from ..problem.geometry import Operation
+from ..problem.pool import MAX_POOL, PoolProblem
 from ..problem.strided import memory_order
 from ..signatures import Request
 from . import gradients, overlap
 from .call import Bound, Call
-from .describe import Gathered
+from .describe import Kept
+from .describer import Gathered
 from .lookup import look_up
 
 
 def under_autocast(request: Request) -> Request:
-    """The bias keeps its type, since it is added to the fp32 sum."""
-    if not request.tensors or (kind := request.tensors[0].device.type) == "meta" or not torch.is_autocast_enabled(kind):
+    """Only a convolution is cast. Its bias keeps its type, since it is added to the fp32 sum."""
+    if not isinstance(request.operation, Operation):
+        return request
+    if (kind := request.tensors[0].device.type) == "meta" or not torch.is_autocast_enabled(kind):
         return request
     dtype = torch.get_autocast_dtype(kind)
     factors = [t.to(dtype) if t.dtype in (torch.float32, *dtypes.HALF) else t for t in request.tensors[:2]]
@@ -52,7 +57,7 @@ def perform(request: Request, call: Call, gathered: Gathered, kernel: str | None
         results = _recorded(request, call, tensors, kernel)
     else:
         results = call.launch(tensors)
-    return tuple(results) if call.function.trace.is_tuple else results[0]
+    return tuple(results) if call.function.trace.is_tuple or call.returns_indices else results[0]
 
 
 def _leaves(bound: Bound, tensors: Sequence[torch.Tensor], skip: int) -> list[torch.Tensor]:
@@ -60,65 +65,77 @@ def _leaves(bound: Bound, tensors: Sequence[torch.Tensor], skip: int) -> list[to
 
 
 def _recorded(request: Request, call: Call, tensors: list[torch.Tensor], kernel: str | None) -> Sequence[torch.Tensor]:
+    count = len(call.prologues)  # of factors: two in a convolution, one in a pool, none in an element-wise call
     if any(call.prologues) and tensors[0].is_floating_point():
         # Each factor's gradient needs the other as it was multiplied, so prologues become calls of their own.
         factors = [
             t if op is None else _run_as_is(signatures.elementwise(op.fn, t, *op.operands, out_dtype=t.dtype))
-            for t, op in zip(request.tensors[:2], request.fusions, strict=False)
+            for t, op in zip(request.tensors[:count], request.fusions, strict=False)
         ]
-        request = request._replace(tensors=(*factors, *request.tensors[2:]), fusions=(None, None, request.fusions[2]))
+        fusions = (*[None] * count, request.fusions[count])
+        request = request._replace(tensors=(*factors, *request.tensors[count:]), fusions=fusions)
         results = perform(request, *look_up(request, kernel), kernel)
-        return results if call.function.trace.is_tuple else [results]
+        return results if isinstance(results, tuple) else [results]
 
-    trace, convolves = call.function.trace, request.operation is not None
+    trace = call.function.trace
     if trace.custom_backward:
         raise ValueError("a torch.autograd.Function cannot be fused under autograd; write it with detach()")
-    factors, leaves = tensors[:2] if convolves else [], _leaves(call.function, tensors, convolves)
-    needs = [any(t.requires_grad for t in factors)] * convolves + [leaf.requires_grad for leaf in leaves]
+    factors, leaves = tensors[:count], _leaves(call.function, tensors, min(count, 1))
+    needs = [any(t.requires_grad for t in factors)] * min(count, 1) + [leaf.requires_grad for leaf in leaves]
     wanted = tuple(i for i, need in enumerate(needs) if need)
     reads = derive(trace.expression, len(needs), wanted, tuple(range(len(trace.members)))).reads
-    if convolves and 0 in reads:
-        call, gathered = look_up(request, kernel, keep_sum=True)
+    kept = Kept(request.operation is MAX_POOL and 0 in wanted, count > 0 and 0 in reads)
+    if any(kept):
+        call, gathered = look_up(request, kernel, kept)
         tensors = gathered.tensors + call.constants
-    return _Recorded.apply((call, tensors, wanted, reads), *factors, *leaves)[: len(trace.members)]
+    return _Recorded.apply((call, tensors, wanted, reads, kept), *factors, *leaves)[: call.returned]
+
+
+def _partners(call: Call, tensors: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> list[Any]:
+    """For each factor, the tensor that its gradient reads: the other factor, or a maximum's indices."""
+    problem = call.problem
+    if isinstance(problem, ConvProblem):
+        return [tensors[1 - i] if tensors[i].requires_grad else None for i in (0, 1)]
+    if isinstance(problem, PoolProblem) and problem.pooling.maximum and tensors[0].requires_grad:
+        return [tensors[1] if problem.pooling.backward else results[call.returned]]
+    return [None] * len(call.prologues)
 
 
 class _Recorded(torch.autograd.Function):
-    """Takes a convolution's two factors, if it is one, and then the leaves of the call's function."""
+    """Takes a call's factors, and then the leaves of its function."""
 
     @staticmethod
     def forward(ctx: Any, state: tuple[Any, ...], *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        call, tensors, wanted, reads = state
+        call, tensors, wanted, reads, kept = state
         results = call.launch(tensors)
-        factors: list[torch.Tensor | None] = []
-        if call.geometry is not None:
-            a, b = inputs[:2]
-            factors = [a if b.requires_grad else None, b if a.requires_grad else None]
-            ctx.orders = [memory_order(a.stride()), memory_order(b.stride())]
-            inputs = (results[-1], *inputs[2:])  # the last result is the sum wherever that is read
-        ctx.call, ctx.wanted = call, {i: inputs[i].dtype for i in wanted}
-        if call.geometry is not None and 0 in wanted:
-            ctx.wanted[0] = dtypes.default_result(a.dtype)
-        ctx.save_for_backward(*(value if i in reads else None for i, value in enumerate(inputs)), *factors)
+        factors = inputs[: len(call.prologues)]
+        if factors:
+            inputs = (results[-1], *inputs[len(factors) :])  # the last result is the value wherever that is read
+        ctx.call, ctx.keeps_value, ctx.wanted = call, kept.value, {i: inputs[i].dtype for i in wanted}
+        ctx.orders = [memory_order(factor.stride()) for factor in factors]
+        if factors and 0 in wanted:
+            ctx.wanted[0] = dtypes.default_result(factors[0].dtype)
+        read = (value if i in reads else None for i, value in enumerate(inputs))
+        ctx.save_for_backward(*read, *_partners(call, tensors, results))
         ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         call, saved = ctx.call, ctx.saved_tensors
-        trace, problem = call.function.trace, call.problem
+        trace = call.function.trace
         count, members = len(trace.leaves), len(trace.members)
         found = gradients.through_function(_run_as_is, trace, saved[:count], grads[:members], ctx.wanted)
-        if not isinstance(problem, ConvProblem):
+        if not ctx.orders:
             return None, *map(found.get, range(count))
 
         total = found.get(0)
-        if grads[members:] and (kept := grads[members]) is not None and 0 in ctx.wanted:  # in a second derivative
+        if ctx.keeps_value and (kept := grads[-1]) is not None and 0 in ctx.wanted:  # in a second derivative
             total = (kept if total is None else kept + total).to(ctx.wanted[0])
-        *roles, result = problem.direction.value
-        factors: list[torch.Tensor | None] = [None, None]
-        for i, role in enumerate(roles):
-            if total is not None and ctx.needs_input_grad[1 + i]:
-                known = {result: total, roles[1 - i]: saved[count + 1 - i]}
-                factors[i] = gradients.of_factor(_run_as_is, call.geometry, role, known, ctx.orders[i], problem.tf32)
+        factors = [
+            gradients.of_factor(_run_as_is, call, i, total, saved[count + i], order)
+            if total is not None and ctx.needs_input_grad[1 + i]
+            else None
+            for i, order in enumerate(ctx.orders)
+        ]
         return None, *factors, *map(found.get, range(1, count))

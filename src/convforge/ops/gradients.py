@@ -11,12 +11,17 @@ from .. import signatures
 from ..fusion.derive import Replay, derive
 from ..fusion.trace import Trace
 from ..problem import dtypes
+from ..problem.conv import ConvProblem
 from ..problem.geometry import CONV, CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHT, Geometry, Resolved, Role
+from ..problem.indices import positions
+from ..problem.pool import AVG_POOL, AVG_POOL_BACKWARD, MAX_POOL, MAX_POOL_BACKWARD, PoolGeometry, PoolProblem
 from ..problem.window import Axis
 from ..signatures import Request
+from .call import Call
 
 Run: TypeAlias = Callable[[Request], Any]
 
+_TRANSPOSES = {MAX_POOL: MAX_POOL_BACKWARD, AVG_POOL: AVG_POOL_BACKWARD, AVG_POOL_BACKWARD: AVG_POOL}
 _PRODUCING = {Role.Y: CONV, Role.X: CONV_BACKWARD_DATA, Role.W: CONV_BACKWARD_WEIGHT}
 
 
@@ -71,7 +76,7 @@ def _fold(padded: torch.Tensor, dim: int, axis: Axis) -> torch.Tensor:
     return body.movedim(-1, dim)
 
 
-def of_factor(
+def _of_convolution(
     run: Run, geometry: Geometry, role: Role, known: dict[Role, torch.Tensor], order: tuple[int, ...], tf32: bool
 ) -> torch.Tensor:
     """The three directions are one trilinear form, so each role's gradient is the convolution of the other two."""
@@ -88,3 +93,34 @@ def of_factor(
     for i, axis in repeated.items():
         result = _fold(result, layout.letters.index(layout.canonical[3 + i]), axis)
     return result
+
+
+def _of_pool(
+    run: Run, problem: PoolProblem, geometry: PoolGeometry, total: torch.Tensor, indices: Any, order: tuple[int, ...]
+) -> torch.Tensor:
+    """Once a maximum's indices are fixed, forward and backward are linear, and each is the other's transpose."""
+    layout = geometry.layout
+    if problem.pooling is MAX_POOL_BACKWARD:
+        places, valid = positions(layout.to_inner(indices), problem.indices[0].numbering, problem.window)
+        picked = layout.to_inner(total).flatten(3).gather(3, places.flatten(3)).view(places.shape)
+        return layout.from_inner(torch.where(valid, picked, 0))
+    options = geometry.options()._replace(
+        input_shape=layout.shape(geometry.input_sizes),
+        index_mode="window",
+        count_include_pad=problem.count_include_pad,
+        divisor_override=problem.divisor_override,
+        order=order,
+    )
+    tensors = (total,) if indices is None else (total, indices)
+    return run(Request(_TRANSPOSES[problem.pooling], tensors, (None, None), options, None, None, None))
+
+
+def of_factor(run: Run, call: Call, slot: int, total: torch.Tensor, partner: Any, order: tuple[int, ...]) -> Any:
+    """From `total`, the gradient of the epilogue's input. `partner` is the other factor, or a maximum's indices."""
+    match call.problem, call.geometry:
+        case ConvProblem() as conv, Geometry() as geometry:
+            *roles, result = conv.direction.value
+            known = {result: total, roles[1 - slot]: partner}
+            return _of_convolution(run, geometry, roles[slot], known, order, conv.tf32)
+        case PoolProblem() as pool, PoolGeometry() as windows:
+            return _of_pool(run, pool, windows, total, partner, order)

@@ -11,9 +11,11 @@ from ..problem import dtypes
 from ..problem.strided import VECTOR_BYTES
 from ..signatures import Request
 from .call import Call
-from .describe import Gathered, describe
+from .describe import Kept, describe
+from .describer import Gathered
 
 MAX_CALLS = 4096
+_NOTHING = Kept()
 
 _calls: dict[Hashable, Call] = {}
 
@@ -51,7 +53,7 @@ def _key(request: Request, tensors: list[torch.Tensor], ends: list[int]) -> list
     return key if known else None
 
 
-def look_up(request: Request, kernel: str | None = None, keep_sum: bool = False) -> tuple[Call, Gathered]:
+def look_up(request: Request, kernel: str | None = None, kept: Kept = _NOTHING) -> tuple[Call, Gathered]:
     tensors = list(request.tensors)
     gathered = Gathered(tensors, [len(tensors)], () if request.out is None else _outs(request.out))
     parts = _key(request, tensors, gathered.ends)
@@ -63,17 +65,17 @@ def look_up(request: Request, kernel: str | None = None, keep_sum: bool = False)
     except RuntimeError as error:
         raise TypeError(f"a tensor has no plain strided memory, which is expected: {error}") from None
     if parts is None:
-        return describe(request, gathered, kernel, keep_sum)[0], gathered
+        return describe(request, gathered, kernel, kept)[0], gathered
     if request.precision is None and request.tensors and tensors[0].dtype is torch.float32:
         parts.append(dtypes.resolve_precision(None, tensors[0].device))
-    key: Hashable = (kernel, keep_sum, gathered.ends[0], *parts, *descriptions)
+    key: Hashable = (kernel, kept, gathered.ends[0], *parts, *descriptions)
     try:
         call = _calls.get(key)
     except TypeError:  # an option holds a list
-        key = (kernel, keep_sum, gathered.ends[0], *map(_frozen, parts), *descriptions)
+        key = (kernel, kept, gathered.ends[0], *map(_frozen, parts), *descriptions)
         call = _calls.get(key)
     if call is None:
-        call, reusable = describe(request, gathered, kernel, keep_sum)
+        call, reusable = describe(request, gathered, kernel, kept)
         if reusable:
             if len(_calls) >= MAX_CALLS:  # programs and binaries have caches of their own
                 _calls.clear()

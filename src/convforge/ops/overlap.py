@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ..problem.conv import ConvProblem
+from ..problem import Problem
 from ..problem.expression import ElementwiseProblem
 from ..problem.strided import Strided
 
@@ -46,17 +46,15 @@ def _overlap(a: Strided, a_start: int, b: Strided, b_start: int) -> bool:
         return True
 
 
-def require_apart(
-    problem: ConvProblem | ElementwiseProblem, tensors: Sequence[torch.Tensor], outs: Sequence[torch.Tensor | None]
-) -> None:
-    operands = problem.epilogue.operands if isinstance(problem, ConvProblem) else problem.function.operands
+def require_apart(problem: Problem, tensors: Sequence[torch.Tensor], outs: Sequence[torch.Tensor | None]) -> None:
+    operands = problem.function.operands if isinstance(problem, ElementwiseProblem) else problem.epilogue.operands
     others = [(tensor, tensors[tensor.slot].data_ptr() + tensor.offset, True) for tensor in operands]
-    if isinstance(problem, ConvProblem):
+    if not isinstance(problem, ElementwiseProblem):
         others += [(tensor, tensors[tensor.slot].data_ptr() + tensor.offset, False) for tensor in problem.factors]
-    for result, out in zip(problem.results, outs, strict=True):
+    for target, out in zip(problem.written, outs, strict=False):
         if out is None:
             continue
-        target, start = result.tensor, out.data_ptr()
+        start = out.data_ptr()
         for other, address, may_coincide in others:
             same = address == start and (other.sizes, other.strides) == (target.sizes, target.strides)
             if may_coincide and same and other.dtype.itemsize == target.dtype.itemsize:

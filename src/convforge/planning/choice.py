@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from ..kernels import families
 from ..kernels.family import Offer, Refusal
-from ..problem.conv import ConvProblem
-from ..problem.expression import ElementwiseProblem
+from ..problem import Problem
 from ..runtime.device import Device
 
 
-def survey(problem: ConvProblem | ElementwiseProblem, device: Device) -> tuple[Offer | Refusal, ...]:
+def survey(problem: Problem, device: Device) -> tuple[Offer | Refusal, ...]:
     return tuple(reply for family in families(type(problem), device) for reply in family(problem, device))
 
 

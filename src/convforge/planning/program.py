@@ -4,8 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from ..kernels.family import Offer, Recipe, Refusal
-from ..problem.conv import ConvProblem
-from ..problem.expression import ElementwiseProblem
+from ..problem import Problem
 from ..runtime import launchers
 from ..runtime.device import Device
 from ..runtime.steps import Step
@@ -39,7 +38,7 @@ def _candidate(reply: Offer | Refusal) -> Candidate:
 
 
 @functools.lru_cache(maxsize=2048)
-def program_for(problem: ConvProblem | ElementwiseProblem, device: Device, kernel: str | None = None) -> Program:
+def program_for(problem: Problem, device: Device, kernel: str | None = None) -> Program:
     replies = survey(problem, device)
     offer = choose(replies, kernel)
     recipe = Recipe(device)

@@ -19,6 +19,10 @@ class Operand:
     tensor: Strided
     prologue: Fused | None = None
 
+    @property
+    def tensors(self) -> tuple[Strided, ...]:
+        return self.prologue.operands if self.prologue else (self.tensor,)
+
 
 @dataclass(frozen=True)
 class ConvProblem:
@@ -88,11 +92,13 @@ class ConvProblem:
     @property
     def factors(self) -> list[Strided]:
         """The tensors that the sum reads."""
-        return [
-            t for factor in (self.a, self.b) for t in (factor.prologue.operands if factor.prologue else [factor.tensor])
-        ]
+        return [*self.a.tensors, *self.b.tensors]
+
+    @property
+    def written(self) -> list[Strided]:
+        return [result.tensor for result in self.results]
 
     @property
     def bytes(self) -> int:
         """Every tensor of the call, counted once."""
-        return sum(t.bytes for t in (*self.factors, *self.epilogue.operands, *(r.tensor for r in self.results)))
+        return sum(t.bytes for t in (*self.factors, *self.epilogue.operands, *self.written))

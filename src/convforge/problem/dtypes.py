@@ -9,6 +9,7 @@ HALF = (torch.float16, torch.bfloat16)
 FLOATING = (*FP8, *HALF, torch.float32, torch.float64)
 INTEGER = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
 CONVOLVED = (*FLOATING, torch.int8)
+POOLED = (*CONVOLVED, torch.uint8)
 STORED = (*FLOATING, *INTEGER, torch.bool)
 
 

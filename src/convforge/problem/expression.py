@@ -74,9 +74,13 @@ class ElementwiseProblem:
     results: tuple[Result, ...]
 
     @property
+    def written(self) -> list[Strided]:
+        return [result.tensor for result in self.results]
+
+    @property
     def flops(self) -> int:
         return 0  # by convention only multiply-adds of a convolution count
 
     @property
     def bytes(self) -> int:
-        return sum(t.bytes for t in self.function.operands) + sum(result.tensor.bytes for result in self.results)
+        return sum(tensor.bytes for tensor in (*self.function.operands, *self.written))

@@ -78,18 +78,6 @@ class Resolved(NamedTuple):
     order: tuple[int, ...]  # of the result's axes in memory
 
 
-def _shape(argument: str, shape: Any, layout: Layout, batched: bool) -> tuple[int, ...]:
-    if not isinstance(shape, Sequence) or isinstance(shape, str):
-        raise TypeError(f"{argument} is {shape!r}; expected a sequence of ints, the axes {layout.letters}")
-    lengths = tuple(integer(f"the shape of {argument}", length, 0) for length in shape)
-    if len(lengths) != len(layout.letters):
-        raise ValueError(f"{argument} has shape {lengths}; expected {len(layout.letters)} axes, {layout.letters}")
-    for letter, length in zip(layout.letters, lengths, strict=True):
-        if length == 0 and not (batched and letter == "N"):
-            raise ValueError(f"{argument} has shape {lengths}; axis {letter} is empty, and only the batch may be")
-    return lengths
-
-
 def resolve(operation: Operation, a_shape: Sequence[int], b_shape: Sequence[int], options: Options) -> Geometry:
     """Check that the shapes and options describe one convolution, and return it."""
     rank = spatial_rank(options.layouts, operation.names[0], a_shape)
@@ -100,7 +88,7 @@ def resolve(operation: Operation, a_shape: Sequence[int], b_shape: Sequence[int]
     if operation in (CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHT):
         given.append(options.result_shape)
     shapes = {
-        role: _shape(names[role], shape, layouts[role], role != Role.W)
+        role: layouts[role].checked(names[role], shape, role != Role.W)
         for role, shape in zip(operation.direction.value, given, strict=False)
     }
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from .window import integer
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -16,8 +18,16 @@ class Layout:
     def length(self, shape: Sequence[int], letter: str) -> int:
         return shape[self.letters.index(letter)]
 
-    def spatial(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return tuple(self.length(shape, letter) for letter in self.canonical[3:])
+    def checked(self, argument: str, shape: Any, batched: bool) -> tuple[int, ...]:
+        if not isinstance(shape, Sequence) or isinstance(shape, str):
+            raise TypeError(f"{argument} is {shape!r}; expected a sequence of ints, the axes {self.letters}")
+        lengths = tuple(integer(f"the shape of {argument}", length, 0) for length in shape)
+        if len(lengths) != len(self.letters):
+            raise ValueError(f"{argument} has shape {lengths}; expected {len(self.letters)} axes, {self.letters}")
+        for letter, length in zip(self.letters, lengths, strict=True):
+            if length == 0 and not (batched and letter == "N"):
+                raise ValueError(f"{argument} has shape {lengths}; axis {letter} is empty, and only the batch may be")
+        return lengths
 
     def sizes(self, argument: str, shape: Sequence[int], groups: int) -> tuple[int, ...]:
         """The inner sizes of a caller's shape."""
@@ -53,6 +63,15 @@ class Layout:
             letters.add("G")
         return tuple(sorted(map(self.canonical.index, letters)))
 
+    def to_inner(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A view with the inner axes. Without a G axis there is one group."""
+        letters, tensor = (self.letters, tensor) if "G" in self.letters else ("G" + self.letters, tensor[None])
+        return tensor.permute([letters.index(letter) for letter in self.canonical])
+
+    def from_inner(self, tensor: torch.Tensor) -> torch.Tensor:
+        letters, tensor = (self.canonical, tensor) if "G" in self.letters else (self.canonical[1:], tensor[0])
+        return tensor.permute([letters.index(letter) for letter in self.letters])
+
     def along_channels(self, vector: torch.Tensor, groups: int) -> torch.Tensor:
         """A flat vector of all groups' channels, viewed to broadcast against this layout."""
         letters = [letter for letter in self.letters if letter in ("G", self.grouped)]
@@ -66,21 +85,31 @@ def _require_three(layouts: Any) -> None:
         raise TypeError(f"layouts is {layouts!r}; expected three strings for x, w and y, as ('NHWC', 'KYXC', 'NHWK')")
 
 
+def _parse(subject: str, letters: str, default: str, grouped: str) -> Layout:
+    letters = letters.replace("_", "")  # Composable Kernel writes its strided layouts as G_NHW_C
+    if sorted(letters) not in (sorted(default), sorted("G" + default)):
+        raise ValueError(f"{subject} {letters!r}; expected the letters {default} in any order, with or without G")
+    return Layout(letters, "G" + default, grouped)
+
+
 def parse_layouts(layouts: Any, rank: int, transposed: bool) -> tuple[Layout, Layout, Layout]:
     """The layouts of x, w and y. The weight of a transposed convolution has x's channels first."""
     if layouts is not None:
         _require_three(layouts)
     image, taps = "DHW"[-rank:], "ZYX"[-rank:]
     defaults = ("NC" + image, ("CK" if transposed else "KC") + taps, "NK" + image)
-    parsed = []
-    for role, letters, default in zip("xwy", layouts or defaults, defaults, strict=True):
-        letters = letters.replace("_", "")  # Composable Kernel writes its strided layouts as G_NHW_C
-        if sorted(letters) not in (sorted(default), sorted("G" + default)):
-            raise ValueError(
-                f"layouts names {role} {letters!r}; expected the letters {default} in any order, with or without G"
-            )
-        parsed.append(Layout(letters, "G" + default, default[0] if role == "w" else default[1]))
-    return parsed[0], parsed[1], parsed[2]
+    x, w, y = (
+        _parse(f"layouts names {role}", letters, default, default[0] if role == "w" else default[1])
+        for role, letters, default in zip("xwy", layouts or defaults, defaults, strict=True)
+    )
+    return x, w, y
+
+
+def parse_pool_layout(layout: Any, argument: str, shape: Sequence[int]) -> Layout:
+    if not isinstance(layout, str | None):
+        raise TypeError(f"layout is {layout!r}; expected one string, such as 'NHWC'")
+    default = "NC" + "DHW"[-spatial_rank([layout] * 3 if layout else None, argument, shape) :]
+    return _parse("layout is", default if layout is None else layout, default, "C")
 
 
 def spatial_rank(layouts: Any, argument: str, shape: Sequence[int]) -> int:

@@ -25,6 +25,11 @@ def per_member(argument: str, value: Any, count: int) -> Sequence[Any]:
     return entries
 
 
+def split_off_indices(outs: Sequence[Any], members: int, return_indices: bool) -> tuple[Sequence[Any], Any]:
+    """`out` may end with one more entry, for the indices."""
+    return (outs[:-1], outs[-1]) if return_indices and len(outs) == members + 1 else (outs, None)
+
+
 def result_types(
     members: Sequence[Member], defaults: Sequence[torch.dtype], out_dtype: Any, outs: Sequence[torch.Tensor | None]
 ) -> list[torch.dtype]:
@@ -48,8 +53,8 @@ def result_types(
     return types
 
 
-def convolution_defaults(members: Sequence[Member], dtype: torch.dtype) -> list[torch.dtype]:
-    return [torch.bool if member.dtype == torch.bool else dtypes.default_result(dtype) for member in members]
+def epilogue_defaults(members: Sequence[Member], dtype: torch.dtype) -> list[torch.dtype]:
+    return [torch.bool if member.dtype == torch.bool else dtype for member in members]
 
 
 def elementwise_defaults(members: Sequence[Member], operands: Sequence[torch.Tensor]) -> list[torch.dtype]:

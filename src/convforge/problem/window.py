@@ -24,6 +24,7 @@ class Axis:
     dilation: int = 1
     left: int = 0
     mode: str = "zeros"
+    right: int = 0  # only an average needs it; `output` already says how far the windows go
 
     @property
     def span(self) -> int:
@@ -36,7 +37,7 @@ class Axis:
 
     def padded(self) -> "Axis":
         """The same axis over an input that already holds any padding other than zeros."""
-        return self if self.mode == "zeros" else replace(self, input=self.reach, left=0, mode="zeros")
+        return self if self.mode == "zeros" else replace(self, input=self.reach, left=0, right=0, mode="zeros")
 
 
 Window: TypeAlias = tuple[Axis, ...]
@@ -99,9 +100,18 @@ def _require_mode(mode: str, size: int, pad: tuple[int, int]) -> None:
 
 
 def slide(
-    inputs: Sequence[int], filters: Sequence[int], stride: Any, padding: Any, dilation: Any, padding_mode: Any = "zeros"
+    inputs: Sequence[int],
+    filters: Sequence[int],
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    padding_mode: Any = "zeros",
+    ceil_mode: bool = False,
 ) -> Window:
-    """The window that slides over an input of the given lengths."""
+    """The window that slides over an input of the given lengths.
+
+    `ceil_mode` adds a last window that overhangs the padding, unless it would start past the input.
+    """
     rank = len(inputs)
     axes: list[Axis] = []
     steps, gaps = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
@@ -111,13 +121,16 @@ def slide(
         left, right = pad or _same(axis)
         _require_mode(mode, size, (left, right))
         _require_fits(padded := size + left + right)
-        if padded < axis.span:
+        output = (padded - axis.span) // step + 1
+        if ceil_mode and (padded - axis.span) % step and output * step < size + left:
+            output += 1
+        if output < 1:
             raise ValueError(
-                f"the filter spans {axis.span} (size {taps}, dilation {gap}) on spatial axis {len(axes)}; "
+                f"the window spans {axis.span} (size {taps}, dilation {gap}) on spatial axis {len(axes)}; "
                 f"expected at most the padded input, {padded}"
             )
-        output = (padded - axis.span) // step + 1
-        axes.append(replace(axis, output=output, left=left, mode=mode if left or right else "zeros"))
+        axes.append(replace(axis, output=output, left=left, right=right, mode=mode if left or right else "zeros"))
+        _require_fits(axes[-1].reach)
     return tuple(axes)
 
 

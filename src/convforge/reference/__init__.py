@@ -14,18 +14,26 @@ conv = performed_by(work_out, signatures.conv)
 conv_transpose = performed_by(work_out, signatures.conv_transpose)
 conv_backward_data = performed_by(work_out, signatures.conv_backward_data)
 conv_backward_weight = performed_by(work_out, signatures.conv_backward_weight)
+max_pool = performed_by(work_out, signatures.max_pool)
+avg_pool = performed_by(work_out, signatures.avg_pool)
+max_pool_backward = performed_by(work_out, signatures.max_pool_backward)
+avg_pool_backward = performed_by(work_out, signatures.avg_pool_backward)
 elementwise = performed_by(work_out, signatures.elementwise)
 tensor_op = performed_by(work_out, signatures.tensor_op)
 set_tensor = performed_by(work_out, signatures.set_tensor)
 scale_tensor = performed_by(work_out, signatures.scale_tensor)
 
 __all__ = [
+    "avg_pool",
+    "avg_pool_backward",
     "check",
     "conv",
     "conv_backward_data",
     "conv_backward_weight",
     "conv_transpose",
     "elementwise",
+    "max_pool",
+    "max_pool_backward",
     "scale_tensor",
     "set_tensor",
     "tensor_op",

@@ -1,5 +1,6 @@
 """Work a request out on the CPU. Fusion functions are simply called."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +11,14 @@ from torch.utils._pytree import tree_map_only
 
 from ..fusion.binding import Fusion, as_tensor
 from ..problem import dtypes, outputs
-from ..problem.geometry import Options, resolve
+from ..problem.geometry import Operation, Options, resolve
 from ..problem.layout import Layout
 from ..problem.outputs import Member
+from ..problem.pool import Pooling, PoolOptions, resolve_pool, result_order
+from ..problem.strided import dense_strides
 from ..signatures import Request
 from .sums import convolve
+from .windows import Windows
 
 
 def _widen(tensor: torch.Tensor, floats: torch.dtype) -> torch.Tensor:
@@ -102,9 +106,9 @@ def _from_inner(array: np.ndarray, layout: Layout) -> np.ndarray:
     return np.ascontiguousarray(split).reshape(layout.shape(array.shape))
 
 
-def _convolution(request: Request) -> tuple[list[torch.Tensor], list[Member], bool]:
-    operation, (a, b, *bias) = request.operation, request.tensors
-    assert operation is not None
+def _convolution(request: Request, operation: Operation) -> tuple[torch.Tensor, torch.dtype]:
+    """The epilogue's input, and the type of its floats."""
+    a, b, *bias = request.tensors
     dtypes.require_pair(operation.names[:2], a.dtype, b.dtype)
     dtypes.resolve_precision(request.precision, a.device)
     geometry = resolve(operation, a.shape, b.shape, Options(*request.options))
@@ -122,10 +126,51 @@ def _convolution(request: Request) -> tuple[list[torch.Tensor], list[Member], bo
     for vector in bias:
         outputs.require_bias(vector, inner.shape[0] * inner.shape[2], a.dtype)
         total = total + geometry.layouts[result].along_channels(_widen(vector, floats), geometry.groups)
-    return _call(request.fusions[2] or Fusion(lambda value: value, ()), floats, total)
+    return total, floats
+
+
+def _pooling(request: Request, pooling: Pooling, outs: Sequence[Any]) -> tuple[torch.Tensor, torch.dtype, list[Any]]:
+    """The epilogue's input, the type of its floats, and any indices to return."""
+    (source, *given), options = request.tensors, PoolOptions(*request.options)
+    dtypes.require(f"the dtype of {pooling.operand}", source.dtype, dtypes.POOLED)
+    geometry = resolve_pool(pooling, [tensor.shape for tensor in request.tensors], options)
+    layout, image, pooled = geometry.layout, geometry.input_sizes, geometry.output_sizes
+    read, made = (pooled, image) if pooling.backward else (image, pooled)
+    strides = source.stride()
+    if pooling.backward:
+        strides = dense_strides(layout.shape(image), result_order(options, request.tensors[-1]))
+        strides = outs[0].stride() if outs and outs[0] is not None and outs[0].shape == layout.shape(image) else strides
+    strides = layout.strides(strides, image)
+    windows = Windows(geometry.window, options, strides, geometry.planes)
+
+    def flat(array: np.ndarray) -> np.ndarray:
+        return _to_inner(array, layout, read).reshape(-1, math.prod(read[3:]))
+
+    def shaped(array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(_from_inner(array.reshape(made), layout))
+
+    floats, found = torch.float64 if source.is_floating_point() else torch.float32, []
+    planes = flat(_factor(source, request.fusions[0], floats))
+    with np.errstate(invalid="ignore", over="ignore"):
+        if pooling.backward:
+            value = windows.backward(planes, flat(given[0].cpu().long().numpy()) if given else None)
+        elif pooling.maximum:
+            lowest = -math.inf if source.is_floating_point() else torch.iinfo(source.dtype).min
+            value, places = windows.maximum(planes, lowest)
+            found = [shaped(places)] * bool(options.return_indices)
+        else:
+            value = windows.average(planes)
+    return (
+        shaped(value).to(floats if pooling.accumulator(source.dtype).is_floating_point else torch.int32),
+        floats,
+        found,
+    )
 
 
 def work_out(request: Request) -> Any:
+    entries = request.out if isinstance(request.out, tuple | list) else [request.out] * (request.out is not None)
+    outs: Sequence[Any] = [None if out is None else as_tensor("out", out) for out in entries]
+    found: list[torch.Tensor] = []
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         if request.operation is None:
             assert request.fusions[0] is not None
@@ -134,15 +179,21 @@ def work_out(request: Request) -> Any:
             narrowed = [m._replace(dtype=torch.float32) if m.dtype == torch.float64 else m for m in members]
             defaults = outputs.elementwise_defaults(narrowed, operands)
         else:
-            values, members, is_tuple = _convolution(request)
-            defaults = outputs.convolution_defaults(members, request.tensors[0].dtype)
-        outs = [
-            None if out is None else as_tensor("out", out)
-            for out in outputs.per_member("out", request.out, len(values))
-        ]
+            dtype = request.tensors[0].dtype
+            if isinstance(request.operation, Pooling):
+                total, floats, found = _pooling(request, request.operation, outs)
+            else:
+                (total, floats), dtype = _convolution(request, request.operation), dtypes.default_result(dtype)
+            values, members, is_tuple = _call(request.fusions[-1] or Fusion(lambda value: value, ()), floats, total)
+            defaults = outputs.epilogue_defaults(members, dtype)
+        outs, index_out = outputs.split_off_indices(outs, len(values), bool(found))
+        outs = outputs.per_member("out", outs or None, len(values))
         types = outputs.result_types([m._replace(summed=None) for m in members], defaults, request.out_dtype, outs)
         results = [
             _bounded(value, dtype if member.summed is None else value.dtype)
             for value, member, dtype in zip(values, members, types, strict=True)
         ]
-    return tuple(results) if is_tuple else results[0]
+    for places in found:  # -1 wraps to uint8's 255
+        asked = PoolOptions(*request.options).index_dtype or torch.int64
+        results.append(places.to(asked if index_out is None else index_out.dtype))
+    return tuple(results) if is_tuple or found else results[0]

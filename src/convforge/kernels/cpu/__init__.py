@@ -7,11 +7,13 @@ import torch
 
 from ...problem.conv import ConvProblem
 from ...problem.expression import ElementwiseProblem
+from ...problem.pool import PoolProblem
 from ...runtime.device import Device
 from ...runtime.steps import HostStep
 from ..family import Offer
 from .conv import convolve
-from .fused import finish
+from .fused import finish, tensor_of
+from .pool import pool
 
 
 def _offer(run: Callable[[Sequence[Any]], None]) -> list[Offer]:
@@ -25,6 +27,16 @@ def _offer(run: Callable[[Sequence[Any]], None]) -> list[Offer]:
 def conv_offers(problem: ConvProblem, device: Device) -> list[Offer]:
     def run(arguments: Sequence[Any]) -> None:
         finish(arguments, problem.epilogue, problem.sizes, problem.results, convolve(problem, arguments))
+
+    return _offer(run)
+
+
+def pool_offers(problem: PoolProblem, device: Device) -> list[Offer]:
+    def run(arguments: Sequence[Any]) -> None:
+        value, indices = pool(problem, arguments)
+        finish(arguments, problem.epilogue, problem.sizes, problem.results, value)
+        for target, found in zip(problem.indices, indices, strict=False):
+            tensor_of(arguments, target.tensor).copy_(found)
 
     return _offer(run)
 

@@ -4,31 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
-from ...problem.conv import ConvProblem, Operand
+from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
 from ...problem.window import Window
-from .fused import apply, narrow, tensor_of
-
-
-def _factor(arguments: Sequence[Any], operand: Operand, dtype: torch.dtype) -> torch.Tensor:
-    tensor = tensor_of(arguments, operand.tensor)
-    if operand.prologue is not None:
-        tensor = narrow(apply(arguments, operand.prologue)[0], tensor.dtype).expand(tensor.shape)
-    return tensor.to(dtype)
+from .fused import pad_by, read_factor
 
 
 def _image(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.transpose(0, 1).flatten(1, 2)
-
-
-def _pad_by(image: torch.Tensor, pads: Sequence[tuple[int, int]]) -> torch.Tensor:
-    """Negative amounts crop. Growing comes first, since a crop may remove more than the image holds."""
-    for part in (max, min):
-        amounts = [part(amount, 0) for pair in reversed(pads) for amount in pair]
-        image = F.pad(image, amounts) if any(amounts) else image
-    return image
 
 
 def _padded(x: torch.Tensor, window: Window) -> tuple[torch.Tensor, list[int]]:
@@ -44,13 +28,13 @@ def _padded(x: torch.Tensor, window: Window) -> tuple[torch.Tensor, list[int]]:
         native = 0 <= spare < axis.stride
         pads.append((0, 0) if native else (axis.left, axis.reach - axis.input - axis.left))
         even.append(axis.left if native else 0)
-    return _pad_by(x, pads), even
+    return pad_by(x, pads), even
 
 
 def convolve(problem: ConvProblem, arguments: Sequence[Any]) -> torch.Tensor:
     # Doubles hold int8's sums exactly, and ATen's integer convolutions are few and slow.
     dtype = problem.accumulator if problem.dtype.is_floating_point else torch.float64
-    a, b = _image(_factor(arguments, problem.a, dtype)), _factor(arguments, problem.b, dtype)
+    a, b = _image(read_factor(arguments, problem.a, dtype)), read_factor(arguments, problem.b, dtype)
     window, groups = problem.window, problem.groups
     stride, dilation, none = [s.stride for s in window], [s.dilation for s in window], [0] * len(window)
     if problem.direction is Direction.BACKWARD_WEIGHT:
@@ -67,6 +51,6 @@ def convolve(problem: ConvProblem, arguments: Sequence[Any]) -> torch.Tensor:
             whole = torch.convolution(
                 a, b.transpose(1, 2).flatten(0, 1), None, stride, none, dilation, True, none, groups
             )
-            total = _pad_by(whole, [(-axis.left, axis.input + axis.left - axis.reach) for axis in window])
+            total = pad_by(whole, [(-axis.left, axis.input + axis.left - axis.reach) for axis in window])
         total = total.unflatten(1, (groups, -1)).transpose(0, 1)
     return total if problem.dtype.is_floating_point else total.long().int()

@@ -1,12 +1,14 @@
-"""Run an expression with PyTorch's operations, and store its results as the GPU kernels do."""
+"""Read operands, run an expression and store its results with PyTorch's operations, as the GPU kernels do."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from ...fusion.primitives import evaluate
 from ...problem import dtypes
+from ...problem.conv import Operand
 from ...problem.expression import Fused, Result
 from ...problem.strided import Strided
 
@@ -34,6 +36,21 @@ def narrow(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         whole = value.double().nan_to_num(0).round().clamp(low, high)
         return torch.where(whole >= high, high, whole.to(dtype))  # int64's largest is no double
     return value.to(dtype)
+
+
+def read_factor(arguments: Sequence[Any], operand: Operand, dtype: torch.dtype) -> torch.Tensor:
+    tensor = tensor_of(arguments, operand.tensor)
+    if operand.prologue is not None:
+        tensor = narrow(apply(arguments, operand.prologue)[0], tensor.dtype).expand(tensor.shape)
+    return tensor.to(dtype)
+
+
+def pad_by(image: torch.Tensor, pads: Sequence[tuple[int, int]], fill: float = 0) -> torch.Tensor:
+    """Negative amounts crop. Growing comes first, since a crop may remove more than the image holds."""
+    for part in (max, min):
+        amounts = [part(amount, 0) for pair in reversed(pads) for amount in pair]
+        image = F.pad(image, amounts, value=fill) if any(amounts) else image
+    return image
 
 
 def finish(

@@ -1,0 +1,177 @@
+"""What the pooling kernels share: reading a tap, joining it to a running result, and delivering that.
+
+A place is an `origin`, which differs between lanes, plus `offsets`, which mostly do not. Keeping them
+apart turns the offsets into immediate operands; pooling has only about 20 instructions for each element.
+A running result is a pair: the value, and the row-major number of the tap that it came from.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..common import maths
+from ..common.access import Hook, Target, View, address, all_inside, finish, read_factor, unravel
+
+
+class Slide(NamedTuple):
+    """One axis of the window. Any field may be a constant."""
+
+    input: Any
+    output: Any
+    filter: Any
+    stride: Any
+    dilation: Any
+    left: Any
+    low: Any  # the positions that an average counts
+    high: Any
+
+
+class Numbers(NamedTuple):
+    """A tensor of indices, and its `Numbering`."""
+
+    view: View
+    offset: Any  # None where an index is the tap's number
+    per_window: Any  # None where zero
+    per_tap: Any
+    no_winner: tl.constexpr
+
+
+class Job(NamedTuple):
+    source: Hook
+    epilogue: Hook
+    targets: Any
+    indices: Any
+    window: Any
+    divisor: Any  # None where windows differ in it
+    lanes: Any
+    counts: Any  # of lanes along each axis, in memory order
+    digit_of: Any  # each axis's place among `counts`
+    maximum: tl.constexpr
+    backward: tl.constexpr
+    propagate_nan: tl.constexpr
+    divides_exactly: tl.constexpr
+    accumulator: tl.constexpr
+    empty: tl.constexpr  # the result of no taps, and so the value of padding
+    overlap: tl.constexpr
+
+
+@triton.jit
+def locate(job: Job, lanes: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
+    """Each lane's digit along every axis, and whether it exists. Spare lanes repeat the last one."""
+    program = tl.program_id(0).to(tl.int64) if job.counts[0].magic is None else tl.program_id(0)
+    lane = program * LANES + lanes
+    digits = unravel(tl.minimum(lane, job.lanes - 1), job.counts)
+    return [digits[position].to(tl.int32) for position in job.digit_of], lane < job.lanes
+
+
+@triton.jit
+def moved(view: View, origin: tl.tuple) -> View:
+    # Only 64-bit offsets can be split into a register and a constant.
+    return View(address(view, origin, [True for _ in origin])[0], view.strides, view.dtype, True)
+
+
+@triton.jit
+def _moved_hook(hook: Hook, origin: tl.tuple) -> Hook:
+    return Hook(hook.function, [moved(view, origin) for view in hook.operands], hook.scalars)
+
+
+@triton.jit
+def read(job: Job, origin: tl.tuple, offsets: tl.tuple, inside: tl.tuple) -> tl.tensor:
+    source = _moved_hook(job.source, origin)
+    view = source.operands[0]
+    if source.function is None and view.pointer.dtype.element_ty == view.dtype and not view.dtype.is_fp8():
+        pointer, mask = address(view, offsets, inside)
+        value = tl.load(pointer, mask, job.empty).to(job.accumulator)
+    else:
+        value = tl.where(all_inside(inside), read_factor(source, offsets, inside).to(job.accumulator), job.empty)
+    if not job.propagate_nan:
+        value = tl.where(value == value, value, job.empty)
+    return value
+
+
+@triton.jit
+def start(job: Job, like: tl.tensor) -> tl.tuple:
+    return tl.full(like.shape, job.empty, job.accumulator), tl.zeros(like.shape, tl.int32)
+
+
+@triton.jit
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def join(job: Job, running: tl.tuple, value: tl.tensor, number: tl.tensor, joined: tl.tensor) -> tl.tuple:
+    """Taps must come in row-major order: the first maximum wins, or the last NaN."""
+    best, winner = running
+    if not job.maximum:
+        best = tl.where(joined, best + value, best)
+    elif len(job.indices) == 0:
+        best = tl.where(joined, larger(best, value), best)
+    else:
+        better = ((value > best) | (value != value)) & joined
+        best, winner = tl.where(better, value, best), tl.where(better, number, winner)
+    return best, winner
+
+
+@triton.jit
+def _taps_between(axis: Slide, output: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tuple:
+    """The first tap of a window that lies in [low, high), and how many do."""
+    begin = output * axis.stride - axis.left
+    first = (tl.maximum(low - begin, 0) + (axis.dilation - 1)) // axis.dilation
+    end = tl.minimum((tl.maximum(high - begin, 0) + (axis.dilation - 1)) // axis.dilation, axis.filter)
+    return first, end - first
+
+
+@triton.jit
+def share(job: Job, value: tl.tensor, origin: tl.tuple, offsets: tl.tuple) -> tl.tensor:
+    """`value` over the divisor of the window at that place."""
+    if job.divisor is None:
+        count = 1
+        for i in tl.static_range(len(job.window)):
+            axis = job.window[i]
+            count *= tl.maximum(_taps_between(axis, origin[3 + i] + offsets[3 + i], axis.low, axis.high)[1], 1)
+    else:
+        count = job.divisor
+    divisor = count.to(job.accumulator)
+    return maths.divide(value, divisor) if job.divides_exactly else value * (1.0 / divisor)
+
+
+@triton.jit
+def window_number(numbers: Numbers, origin: tl.tuple, offsets: tl.tuple) -> tl.tensor:
+    """The index of the first tap of the window at that place."""
+    number = numbers.offset
+    for i in tl.static_range(len(origin)):
+        if numbers.per_window[i] is not None:
+            number += (origin[i] + offsets[i]) * numbers.per_window[i]
+    return number
+
+
+@triton.jit
+def _store_indices(job: Job, running: tl.tuple, origin: tl.tuple, offsets: tl.tuple, inside: tl.tuple) -> None:
+    first, touches = 0, True
+    for i in tl.static_range(len(job.window)):
+        tap, count = _taps_between(job.window[i], origin[3 + i] + offsets[3 + i], 0, job.window[i].input)
+        first, touches = first * job.window[i].filter + tap, touches & (count > 0)
+    winner = tl.where(running[0] == job.empty, first, running[1])  # a tie with the padding
+    for k in tl.static_range(len(job.indices)):
+        numbers, index = job.indices[k], winner
+        if numbers.offset is not None:
+            rest, index = winner, window_number(numbers, origin, offsets)
+            for i in tl.static_range(len(job.window) - 1, 0, -1):
+                index += rest % job.window[i].filter * numbers.per_tap[i]
+                rest //= job.window[i].filter
+            index += rest * numbers.per_tap[0]
+        pointer, mask = address(moved(numbers.view, origin), offsets, inside)
+        tl.store(pointer, tl.where(touches, index, numbers.no_winner).to(numbers.view.dtype), mask)
+
+
+@triton.jit
+def deliver(job: Job, running: tl.tuple, origin: tl.tuple, offsets: tl.tuple, inside: tl.tuple) -> None:
+    value = running[0]
+    if not job.maximum and (job.divisor is not None or not job.backward):
+        value = share(job, value, origin, offsets)
+    targets = [Target(moved(target.view, origin), False, False) for target in job.targets]
+    finish(_moved_hook(job.epilogue, origin), targets, (value,), offsets, inside, offsets)
+    if not job.backward and len(job.indices) > 0:
+        _store_indices(job, running, origin, offsets, inside)

@@ -1,0 +1,168 @@
+"""What every kind of request needs on its way to a problem: slots for its tensors, its traces, and its results."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from ..fusion.binding import Fusion
+from ..fusion.trace import trace
+from ..planning.program import program_for
+from ..problem import Problem, dtypes, outputs
+from ..problem.conv import ConvProblem, Operand
+from ..problem.expression import ElementwiseProblem, Fused, Result, Scalar
+from ..problem.layout import Layout
+from ..problem.outputs import Member
+from ..problem.strided import VECTOR_BYTES, Strided, dense_strides
+from ..runtime.device import describe as describe_device
+from ..runtime.launchers import scalar_bits
+from ..signatures import Request
+from . import overlap
+from .call import Bound, Call, Output
+
+Outs: TypeAlias = Sequence[torch.Tensor | None]
+
+
+class Gathered(NamedTuple):
+    """A request's tensors in slot order: its own, then each fusion's operands and captured tensors."""
+
+    tensors: list[torch.Tensor]
+    ends: list[int]  # of the request's own tensors, and of each fusion's
+    outs: Outs  # empty without `out`
+
+
+class Frame(NamedTuple):
+    """How the axes of a caller's shape map to a kernel's."""
+
+    sizes: tuple[int, ...]
+    layout: Layout | None = None
+
+    def strides(self, strides: Sequence[int]) -> tuple[int, ...]:
+        return self.layout.strides(strides, self.sizes) if self.layout else tuple(strides)
+
+    def axes(self, axes: Sequence[int]) -> tuple[int, ...]:
+        return self.layout.axes(axes) if self.layout else tuple(axes)
+
+
+class Space(NamedTuple):
+    """What a call's results span, before any sum."""
+
+    shape: tuple[int, ...]
+    frame: Frame
+    order: Sequence[int]  # of the axes in memory, where there is no `out`
+
+
+class Describer:
+    def __init__(self, request: Request, gathered: Gathered, device: torch.device) -> None:
+        self.request, self.gathered, self.device = request, gathered, device
+        self.tensors = list(gathered.tensors)
+        self.outputs: list[Output] = []
+        self.scalars: list[tuple[Scalar, Any]] = []
+        self.reusable = True
+        for tensor in (*self.tensors, *gathered.outs):
+            if tensor is not None and tensor.is_neg():
+                raise ValueError("a tensor is a lazily negated view; expected plain data. Call resolve_neg() on it")
+
+    def require_device(self, argument: str, tensor: torch.Tensor) -> None:
+        if tensor.device != self.device:
+            raise ValueError(f"{argument} is on {tensor.device}; expected every tensor on {self.device}")
+
+    def trace(
+        self, argument: str, number: int, fusion: Fusion, *value: Any, value_slot: int = -1, bias: bool = False
+    ) -> Bound:
+        """Trace the request's fusion `number`. With `bias`, slot 2 is the last of its operands."""
+        slots = list(range(*self.gathered.ends[number : number + 2]))
+        given = sum(isinstance(operand, torch.Tensor) for operand in fusion.operands) - bias
+        traced = trace(argument, fusion, [self.tensors[slot] for slot in slots[given:]], self.device, *value)
+        slots[given:given] = [2] * bias
+        slots += range(len(self.tensors), len(self.tensors) + len(traced.constants))
+        self.tensors += traced.constants
+        self.reusable &= traced.reusable
+        return Bound(traced, [value_slot, *slots])
+
+    def prologue(self, argument: str, slot: int) -> Bound | None:
+        fusion, factor = self.request.fusions[slot], self.tensors[slot]
+        if fusion is None:
+            return None
+        bound = self.trace(argument, slot, fusion, factor, dtypes.accumulator(factor.dtype), value_slot=slot)
+        if bound.trace.is_tuple or bound.trace.members[0].summed is not None:
+            raise ValueError(f"{argument} returns a tuple or a sum; expected one tensor of shape {tuple(factor.shape)}")
+        return bound
+
+    def strided(self, slot: int, frame: Frame, strides: Sequence[int], offset: int = 0) -> Strided:
+        tensor = self.tensors[slot]
+        offset *= tensor.itemsize
+        alignment = _alignment(tensor, offset)
+        return Strided(slot, tensor.dtype, frame.sizes, frame.strides(strides), offset, alignment)
+
+    def results(
+        self, members: Sequence[Member], defaults: Sequence[torch.dtype], outs: Outs, space: Space
+    ) -> tuple[Result, ...]:
+        """Call after every trace, since constants take the slots before the results'."""
+        outs = outputs.per_member("out", outs or None, len(members))
+        types = outputs.result_types(members, defaults, self.request.out_dtype, outs)
+        return tuple(self.result(space, t, m, out) for m, t, out in zip(members, types, outs, strict=True))
+
+    def result(
+        self, space: Space, dtype: torch.dtype, member: Member | None = None, out: torch.Tensor | None = None
+    ) -> Result:
+        shape, frame, order = space
+        member = member or Member(shape, dtype, None)
+        strides = dense_strides(member.shape, order if member.summed is None else None)
+        if out is not None:
+            self.require_device("out", out)
+            if out.shape != member.shape:
+                raise ValueError(f"out has shape {tuple(out.shape)}; expected {member.shape}")
+            overlap.require_distinct(out)
+            strides = out.stride()
+        slot = len(self.tensors) + len(self.outputs)
+        self.outputs.append(Output(member.shape, strides, dtype))
+        whole = list(strides)
+        for axis in member.summed or () if len(whole) < len(shape) else ():
+            whole.insert(axis, 0)
+        summed = frame.axes(member.summed or ())
+        sizes = tuple(1 if axis in summed else size for axis, size in enumerate(frame.sizes))
+        alignment = VECTOR_BYTES if out is None else _alignment(out)
+        return Result(Strided(slot, dtype, sizes, frame.strides(whole), 0, alignment), summed)
+
+    def fused(self, bound: Bound, frame: Frame, skip: int = 0) -> Fused:
+        """Call after `results`, since scalars take the last slots."""
+        traced, scalars = bound.trace, []
+        for term in traced.scalars:
+            scalars.append(Scalar(len(self.tensors) + len(self.outputs) + len(self.scalars), term.dtype))
+            self.scalars.append((scalars[-1], term.detail))
+        operands = tuple(
+            self.strided(bound.slots[leaf.source], frame, leaf.strides_in(traced.shape), leaf.offset)
+            for leaf in traced.leaves[skip:]
+        )
+        return Fused(traced.expression, operands, tuple(scalars))
+
+    def operand(self, slot: int, frame: Frame, prologue: Bound | None, transpose: bool = False) -> Operand:
+        order = (0, 2, 1, *range(3, len(frame.sizes))) if transpose else range(len(frame.sizes))
+        tensor = self.strided(slot, frame, self.tensors[slot].stride()).permuted(order)
+        if prologue is None:
+            return Operand(tensor)
+        fused = self.fused(prologue, frame)
+        return Operand(tensor, replace(fused, operands=tuple(operand.permuted(order) for operand in fused.operands)))
+
+    def call(self, problem: Problem, kernel: str | None, *rest: Any) -> tuple[Call, bool]:
+        """The call, and whether it may be kept for later requests with the same key."""
+        work = problem
+        if isinstance(problem, ConvProblem) and problem.batch == 0:  # dw is the epilogue of zeros
+            zeros = replace(problem.epilogue, expression=problem.epilogue.expression.at_zero())
+            work, kernel = ElementwiseProblem(problem.sizes, zeros, problem.results), None
+        idle = self.device.type == "meta" or 0 in problem.sizes
+        program = None if idle else program_for(work, describe_device(self.device), kernel)
+        constants = self.tensors[len(self.gathered.tensors) :]
+        numbers = tuple(value for _, value in self.scalars)
+        bits = tuple(scalar_bits(*pair) for pair in self.scalars)
+        return Call(problem, program, self.device, tuple(self.outputs), constants, numbers, bits, *rest), self.reusable
+
+
+def _alignment(tensor: torch.Tensor, offset: int = 0) -> int:
+    alignment = math.gcd(tensor.data_ptr() + offset, VECTOR_BYTES)
+    if alignment < tensor.itemsize:
+        raise ValueError(f"a tensor starts at {tensor.data_ptr():#x}; expected a multiple of its element's size")
+    return alignment
