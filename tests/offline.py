@@ -10,6 +10,9 @@ import torch
 import torch.nn.functional as F
 import triton
 from expressions import BINARY, UNARY
+from pools import CALLS as POOL_CALLS
+from pools import draw as draw_pool
+from pools import hooks as pool_hooks
 
 import convforge as cf
 from convforge.planning.program import program_for
@@ -102,6 +105,16 @@ def primitives(target):
     if device.hopper:  # Gluon takes the same text
         plan = layer("conv", 1, torch.float16, epilogue=cf.fuse(everything, last(1, 256, 1)))
         compiled(program(plan, device, "hopper_64x32"))
+    print(compiler.compiled_count())
+
+
+def pools(target):
+    device = getattr(devices, target)
+    for seed in range(20):
+        problem = draw_pool(seed, "cpu", POOL_CALLS[seed % 4], large=seed % 8 < 2)
+        plan = problem.plan(**pool_hooks(problem, "cpu") if seed % 3 == 0 else {})
+        names = [each.name for each in program(plan, device).candidates if each.refusal is None]
+        compiled(program(plan, device, names[-1]))
     print(compiler.compiled_count())
 
 

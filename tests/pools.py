@@ -70,3 +70,20 @@ def draw(seed, device, call=None, dtype=None, large=False):
         )
     dy = data(shape, dtype, device, rng)
     return Problem(call, (last(dy) if arrangement == "last" else dy, *indices, x.shape, taps), options)
+
+
+def hooks(problem, device):
+    shape, source = problem.plan().output_shape, problem.args[0]
+
+    def epilogue(value, scale, skip):
+        y = (value.clamp(-99, 99) * scale + skip).float()
+        return y, y.nan_to_num().sum((0, len(shape) - 1))
+
+    shift = integers([1] * (source.dim() - 1) + [source.shape[-1]], torch.int32, device)
+    return {
+        "dy_op" if problem.call.endswith("backward") else "x_op": cf.fuse(lambda x, s: (x + s).clamp(-4, 4) + 1, shift),
+        "epilogue": cf.fuse(
+            epilogue, integers([shape[1]] + [1] * (len(shape) - 2), device=device), integers(shape, device=device)
+        ),
+        "out_dtype": torch.float32,
+    }

@@ -36,5 +36,10 @@ def test_every_primitive_compiles(target):
     assert int(offline("primitives", target)) >= 2
 
 
+@pytest.mark.parametrize("target", ["H100", "A100", "MI300X"])
+def test_pooling_compiles(target):
+    assert int(offline("pools", target)) >= 20
+
+
 def test_fifty_image_sizes_need_at_most_six_kernels():
     assert max(map(int, offline("image_sizes").split())) <= 6

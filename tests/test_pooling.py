@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from pools import CALLS, data, draw
-from problems import assert_exact, integers, last
+from pools import CALLS, data, draw, hooks
+from problems import assert_exact, last
 
 import convforge as cf
 
@@ -23,23 +23,6 @@ def assert_agrees(problem, kernel, **more):
 
 def some_candidate(problem, family, seed, **more):
     return random.Random(seed).choice(problem.accepted(family, **more))
-
-
-def hooks(problem, device):
-    shape, source = problem.plan().output_shape, problem.args[0]
-
-    def epilogue(value, scale, skip):
-        y = (value.clamp(-99, 99) * scale + skip).float()
-        return y, y.nan_to_num().sum((0, len(shape) - 1))
-
-    shift = integers([1] * (source.dim() - 1) + [source.shape[-1]], torch.int32, device)
-    return {
-        "dy_op" if problem.call.endswith("backward") else "x_op": cf.fuse(lambda x, s: (x + s).clamp(-4, 4) + 1, shift),
-        "epilogue": cf.fuse(
-            epilogue, integers([shape[1]] + [1] * (len(shape) - 2), device=device), integers(shape, device=device)
-        ),
-        "out_dtype": torch.float32,
-    }
 
 
 @pytest.mark.parametrize("seed", range(120))

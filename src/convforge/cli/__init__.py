@@ -9,10 +9,10 @@ from typing import Annotated
 
 import typer
 
-from .cases import DEFAULT_LIST, DIRECTIONS, DTYPES, parse_case, read_cases
+from .cases import DEFAULT_LIST, DIRECTIONS, DTYPES, POOL_LIST, parse_case, read_cases
 
 app = typer.Typer(
-    help="GPU convolution with your own element-wise code fused in.",
+    help="GPU convolution, pooling and tensor operations, with your own element-wise code fused in.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -23,7 +23,11 @@ class Suite(enum.StrEnum):
     CONV = "conv"
     FUSED = "fused"
     QUANTIZED = "quantized"
+    POOL = "pool"
     TENSOR = "tensor"
+
+
+POOLS, TENSOR_OPS = ("max_pool", "avg_pool"), ("add", "mul", "min", "max", "set", "scale")
 
 
 def _option(text: str, *names: str) -> typer.models.OptionInfo:
@@ -53,6 +57,7 @@ def _chosen(option: str, given: list[str] | None, known: tuple[str, ...]) -> tup
 
 @app.command("run")
 def run_one(
+    op: Annotated[str, _option(f"conv, {', '.join(POOLS + TENSOR_OPS)}.")] = "conv",
     n: Annotated[str, _option("Batch size.", "--n", "-n")] = "128",
     c: Annotated[str, _option("Input channels, of all groups.", "--c", "-c")] = "192",
     k: Annotated[str, _option("Output channels, of all groups.", "--k", "-k")] = "256",
@@ -64,24 +69,36 @@ def run_one(
     padding: Annotated[str, _option("On both sides, or on the left if --pad-right is given.")] = "1",
     pad_right: str | None = None,
     dtype: Annotated[str, _option(", ".join(DTYPES) + ".")] = "fp16",
-    layouts: Annotated[str | None, _option("Of x, w and y, as NCHW,KCYX,NKHW. By default, channels last.")] = None,
+    layouts: Annotated[
+        str | None, _option("Of x, w and y, as NCHW,KCYX,NKHW; one for a pool. By default, channels last.")
+    ] = None,
+    alpha1: Annotated[float, _option("A tensor operation's factor on a; the value for set and scale.")] = 1,
+    alpha2: Annotated[float, _option("Its factor on b.")] = 1,
+    beta: Annotated[float, _option("Its factor on the old result.")] = 0,
     direction: Directions = None,
     precision: Precision = None,
     kernel: Annotated[str | None, _option("Force a candidate, or a family such as portable.")] = None,
     device: Device = None,
     verify: Annotated[bool, _option("Check the result before timing it.")] = True,
 ) -> None:
-    """Verify and time one convolution. The default is Composable Kernel's."""
+    """Verify and time one problem. The default is Composable Kernel's."""
     row = {"family": "", "name": "", "dtype": dtype, "n": n, "c": c, "k": k, "groups": groups, "input": input}
     row |= {"filter": filter, "stride": stride, "dilation": dilation}
     with _usage_errors():
+        op = _chosen("op", [op], ("conv", *POOLS, *TENSOR_OPS))[0]
         case = parse_case(row | {"pad_left": padding, "pad_right": pad_right or padding})
-        directions = _chosen("direction", direction, DIRECTIONS)
+        directions = _chosen("direction", direction, DIRECTIONS[:2] if op in POOLS else DIRECTIONS)
         from .layers import Layer, choose_device
+        from .pools import Pool
         from .run import run_layers
+        from .tensors import TensorOp
 
         named = tuple(name.strip() for name in layouts.upper().split(",")) if layouts else None
-        layers = [Layer(case, each, layouts=named, precision=precision) for each in directions]
+        layers: list[Layer | Pool | TensorOp] = [TensorOp(case, op, alpha1, alpha2, beta)]
+        if op in POOLS:
+            layers = [Pool(case, op, each, layout=layouts and layouts.upper()) for each in directions]
+        elif op == "conv":
+            layers = [Layer(case, each, layouts=named, precision=precision) for each in directions]
         passed = run_layers(layers, choose_device(device), kernel, verify)
     raise typer.Exit(0 if passed else 1)
 
@@ -89,9 +106,11 @@ def run_one(
 @app.command("bench")
 def run_suite(
     file: Annotated[
-        Path, typer.Argument(help="A CSV list of layers.", show_default="layers of real models")
-    ] = DEFAULT_LIST,
-    suite: Annotated[Suite, _option("Plain or fused convolution, int8 and fp8, or tensor operations.")] = Suite.CONV,
+        Path | None, typer.Argument(help="A CSV list of layers.", show_default="layers of real models")
+    ] = None,
+    suite: Annotated[
+        Suite, _option("Plain or fused convolution, int8 and fp8, pooling, or tensor operations.")
+    ] = Suite.CONV,
     family: Annotated[list[str] | None, _option("Only these families. May be repeated.")] = None,
     direction: Directions = None,
     dtype: Annotated[str | None, _option("Run every layer in this type.")] = None,
@@ -101,9 +120,10 @@ def run_suite(
 ) -> None:
     """Time convforge beside PyTorch, after checking each result."""
     with _usage_errors():
-        cases = read_cases(file)
+        pooling = suite is Suite.POOL
+        cases = read_cases(file or (POOL_LIST if pooling else DEFAULT_LIST), pooling)
         families = _chosen("family", family, tuple(dict.fromkeys(case.family for case in cases)))
-        directions = _chosen("direction", direction, DIRECTIONS)
+        directions = _chosen("direction", direction, DIRECTIONS[:2] if pooling else DIRECTIONS)
         (forced,) = _chosen("dtype", [dtype], tuple(DTYPES))[:1] if dtype else (None,)
         from .bench import run_contests
         from .layers import Layer, choose_device

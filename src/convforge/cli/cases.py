@@ -1,4 +1,4 @@
-"""A convolution layer as a row of a benchmark list, and the reader of such lists."""
+"""A layer as a row of a benchmark list, and the reader of such lists."""
 
 import csv
 import dataclasses
@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 DEFAULT_LIST = Path(__file__).with_name("conv-benchmark.csv")
+POOL_LIST = Path(__file__).with_name("pool-benchmark.csv")
 DTYPES = {
     "fp16": "float16",
     "bf16": "bfloat16",
     "fp32": "float32",
     "fp64": "float64",
     "int8": "int8",
+    "uint8": "uint8",
     "fp8": "float8_e4m3fn",
     "bf8": "float8_e5m2",
 }
@@ -22,7 +24,7 @@ DIRECTIONS = ("forward", "backward_data", "backward_weight")
 
 @dataclass(frozen=True)
 class Case:
-    """`c` and `k` count the channels of all groups."""
+    """`c` and `k` count the channels of all groups. A pool's window is its `filter`."""
 
     family: str
     name: str
@@ -44,6 +46,12 @@ class Case:
         return tuple(
             (size + left + right - (taps - 1) * gap - 1) // step + 1 for size, taps, step, gap, left, right in axes
         )
+
+    @property
+    def window(self) -> str:
+        axes = {name: "x".join(map(str, getattr(self, name))) for name in ("input", "filter", "stride", "dilation")}
+        pads = dict.fromkeys("x".join(map(str, side)) for side in (self.pad_left, self.pad_right))
+        return f"{', '.join(map(' '.join, axes.items()))}, padding {' and '.join(pads)}"
 
     def terms(self, direction: str) -> int:
         """The length of one result's sum."""
@@ -87,7 +95,9 @@ def parse_case(row: dict[str, str]) -> Case:
     return case
 
 
-def read_cases(path: Path) -> list[Case]:
+def read_cases(path: Path, pooling: bool = False) -> list[Case]:
+    """A list of pools needs no `k` and no `groups`."""
+    needed = [column for column in COLUMNS if not (pooling and column in ("k", "groups"))]
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             reader = csv.reader(file, skipinitialspace=True)
@@ -97,14 +107,15 @@ def read_cases(path: Path) -> list[Case]:
     except csv.Error as error:
         raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
     header = [name.lower() for name in rows[0][1]] if rows else []
-    if faulty := [column for column in COLUMNS if header.count(column) != 1]:
+    if faulty := [column for column in needed if header.count(column) != 1]:
         raise ValueError(f"{path}: the header must name each of {', '.join(faulty)} once, separated by commas")
     cases = []
     for line, cells in rows[1:]:
         try:
             if len(cells) < len(header) - header.count("") or any(cells[len(header) :]):
                 raise ValueError(f"there are {len(cells)} cells; expected {len(header)}")
-            cases.append(parse_case(dict.fromkeys(COLUMNS, "") | dict(zip(header, cells, strict=False))))
+            row = dict.fromkeys(COLUMNS, "") | dict(zip(header, cells, strict=False))
+            cases.append(parse_case(row | {"k": row["c"], "groups": "1"} if pooling else row))
         except ValueError as error:
             raise ValueError(f"{path}, line {line}: {error}") from None
     if not cases:

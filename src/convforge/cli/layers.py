@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from .. import ops
+from .. import ops, reference
 from ..ops.plans import Plan, plan
 from ..problem import dtypes
 from ..problem.geometry import Direction, Role
@@ -17,6 +17,7 @@ from ..problem.strided import dense_strides
 from ..reference import check
 from .cases import DTYPES, Case
 
+_REFERENCE_FLOPS = 2e9  # past this, a GPU's results are judged by another of its kernels
 _CALLS = {"forward": "conv", "backward_data": "conv_backward_data", "backward_weight": "conv_backward_weight"}
 
 
@@ -26,7 +27,7 @@ def random_tensor(
     strides = dense_strides(shape, channels_last_order(len(shape)) if last else None)
     tensor = torch.empty_strided(shape, strides, dtype=torch.float16 if dtype in dtypes.FP8 else dtype, device=device)
     if not tensor.is_meta:
-        tensor = tensor.normal_(0, scale) if dtype.is_floating_point else tensor.random_(-128, 128)
+        tensor = tensor.normal_(0, scale) if dtype.is_floating_point else tensor.random_(torch.iinfo(dtype).min, None)
     return tensor.to(dtype)
 
 
@@ -51,6 +52,11 @@ class Layer:
     @property
     def call_name(self) -> str:
         return _CALLS[self.direction]
+
+    @property
+    def title(self) -> str:
+        case, layouts = self.case, " ".join(self.layouts or ["channels last"])
+        return f"{case.dtype}, N {case.n}, C {case.c}, K {case.k}, groups {case.groups}, {case.window}, {layouts}"
 
     def shape(self, role: Role) -> tuple[int, ...]:
         case = self.case
@@ -103,6 +109,13 @@ class Layer:
             return result.squeeze(2) if lead else result
 
         return call
+
+    def oracle(self, chosen: Plan, a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, str]:
+        """The expected result, from convforge itself, and the name of its source."""
+        if not a.is_cuda or chosen.flops <= _REFERENCE_FLOPS:
+            return self.bound(getattr(reference, self.call_name))(a, b), "the float64 reference"
+        other = "portable" if chosen.kernel == "naive" else "naive"
+        return self.plan(a, b, kernel=other, out_dtype=dtypes.accumulator(self.dtype))(), f"the {other} kernel"
 
     def verify(self, result: torch.Tensor, expected: torch.Tensor) -> None:
         check(result, expected, terms=self.case.terms(self.direction), precision=self.precision)

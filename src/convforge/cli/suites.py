@@ -1,6 +1,7 @@
 """What `convforge bench` sets against what. Ours is always the public call with its default choice."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ from ..runtime.timing import Timed
 from .bench import Contest, Lineup, Score
 from .epilogues import AFFINE, PLAIN, REQUANTIZE, RESIDUAL, STATISTICS, Epilogue
 from .layers import Layer, random_tensor, require_memory
+from .pools import Pool
 
 TENSOR_BYTES = 256 << 20
 
@@ -79,6 +81,16 @@ def _quantized(layer: Layer, device: torch.device) -> Lineup:
     return lineup
 
 
+def _pooled(pool: Pool, device: torch.device) -> Lineup:
+    """Going backward, both sides read PyTorch's 64-bit indices."""
+    require_memory(32 * math.prod(pool.shape(pool.case.input)), device)
+    tensors = pool.factors(device)
+    peers = {f"PyTorch {name}": Timed(call, tensors) for name, call in pool.theirs(tensors[0]).items()}
+    pool.verify(pool.ours()(*tensors), pool.expected(*tensors))
+    entrants = {"ours": Timed(pool.ours(), tensors), **peers}
+    return Lineup(entrants, {"ours": pool.plan(*tensors)}, {"PyTorch": Score("ours", tuple(peers))})
+
+
 def _tensor_op(name: str, dtype: torch.dtype, device: torch.device) -> Lineup:
     a, b, c = (random_tensor((TENSOR_BYTES // dtype.itemsize >> 20, 256, 64, 64), dtype, device) for _ in range(3))
     vector = b[:1, :, :1, :1].clone()
@@ -132,10 +144,17 @@ def quantized(layers: Sequence[Layer]) -> Iterator[Contest]:
         yield Contest(layer.case.family, layer.case.name, "forward", functools.partial(_quantized, layer))
 
 
+def pooled(layers: Sequence[Layer]) -> Iterator[Contest]:
+    for op, last, layer in itertools.product(("max_pool", "avg_pool"), (True, False), layers):
+        label = f"{op} {layer.direction}, channels {'last' if last else 'first'}"
+        pool = Pool(layer.case, op, layer.direction, last)
+        yield Contest(label, layer.case.name, layer.case.family, functools.partial(_pooled, pool))
+
+
 def tensor(layers: Sequence[Layer]) -> Iterator[Contest]:
     for name in ("add", "mul by channel", "max, scaled", "min with beta", "set", "scale"):
         for dtype in (torch.float16, torch.float32):
             yield Contest(name, name, dtypes.name(dtype), functools.partial(_tensor_op, name, dtype))
 
 
-SUITES = {"conv": plain, "fused": fused, "quantized": quantized, "tensor": tensor}
+SUITES = {"conv": plain, "fused": fused, "quantized": quantized, "pool": pooled, "tensor": tensor}

@@ -98,17 +98,28 @@ def _is_column(shape: Any) -> bool:
 
 
 @triton.jit
-def address(view: View, index: tl.tuple, inside: tl.tuple) -> tl.tuple:
+def _advance(pointer: tl.tensor, strides: tl.tuple, wide: tl.constexpr, index: tl.tuple, inside: tl.tuple) -> tl.tuple:
     """Rows and columns are gathered apart, so that only the last addition is as large as the tile."""
     rows, columns, row_mask, column_mask = 0, 0, True, True
     for i in tl.static_range(len(index)):
-        if view.strides[i] is not None:
-            offset = (index[i].to(tl.int64) if view.wide else index[i]) * view.strides[i]
+        if strides[i] is not None:
+            offset = (index[i].to(tl.int64) if wide else index[i]) * strides[i]
             if _is_column(index[i].shape):
                 columns, column_mask = columns + offset, column_mask & inside[i]
             else:
                 rows, row_mask = rows + offset, row_mask & inside[i]
-    return view.pointer + rows + columns, row_mask & column_mask
+    return pointer + rows + columns, row_mask & column_mask
+
+
+@triton.jit
+def address(view: View, index: tl.tuple, inside: tl.tuple) -> tl.tuple:
+    """`index` may be the sum of a pair of indices. Constants in the second become immediate operands."""
+    if isinstance(index[0], tl.tensor):
+        pointer, mask = _advance(view.pointer, view.strides, view.wide, index, inside)
+    else:  # a 32-bit sum could wrap, so the compiler would not take it apart
+        origin = _advance(view.pointer, view.strides, view.wide, index[0], inside)[0]
+        pointer, mask = _advance(origin, view.strides, True, index[1], inside)
+    return pointer, mask
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The pooling family, in portable Triton: one kernel for small windows and every gradient, and one for large windows."""
+"""The pooling family, in Triton: one kernel for small windows and every gradient, and one for large windows."""
 
 from ...problem.pool import PoolProblem
 from ...runtime.device import Device

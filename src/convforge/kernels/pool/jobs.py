@@ -59,7 +59,7 @@ def _numbers(indices: Indices, device: Device, vector_axis: int | None) -> Numbe
 def job(
     recipe: Recipe, problem: PoolProblem, window: Sequence[Slide], counts: Sequence[int], vector_axis: int | None
 ) -> Iterator[Job]:
-    """For a kernel launched inside the block. `counts` are of lanes along each axis; the source runs along `vector_axis`."""
+    """For a kernel launched inside the block. `counts` are of lanes along each axis."""
     device, pooling, lanes = recipe.device, problem.pooling, math.prod(counts)
     order, wide = memory_order(image(problem).strides), lanes > 2**30
     others = vector_axis if vector_axis == CHANNELS or pooling.backward else None

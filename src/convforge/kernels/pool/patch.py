@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ..common.access import address, await_inputs
-from .windows import Job, Slide, deliver, join, locate, moved, read, share, start, window_number
+from .windows import Job, Slide, deliver, join, locate, read, share, start, window_number
 
 
 class Walk(NamedTuple):
@@ -76,17 +76,19 @@ def _reduce(
             value = share(job, value, origin, offsets)
         patch = ((value, tl.cast(0, tl.int32)),)
     else:
-        walk, patch = walks[level], ()
-        for _ in tl.static_range(walk.patch * walk.inner_results):
+        patch = ()
+        for _ in tl.static_range(walks[level].patch * walks[level].inner_results):
             patch += (start(job, origin[2]),)
-        for step in tl.range(walk.sources, loop_unroll_factor=walk.unroll):
-            offset, exists, taps, joined = _visit(job.window[level], walk, blocks[level], tl.cast(step, tl.int32))
+        for step in tl.range(walks[level].sources, loop_unroll_factor=walks[level].unroll):
+            offset, exists, taps, joined = _visit(
+                job.window[level], walks[level], blocks[level], tl.cast(step, tl.int32)
+            )
             inner = _reduce(job, walks, blocks, origin, offsets + (offset,), inside + (exists,))
             grown = ()
-            for j in tl.static_range(walk.patch):
-                for i in tl.static_range(walk.inner_results):
-                    number = taps[j] * walk.inner_taps + inner[i][1]
-                    grown += (join(job, patch[j * walk.inner_results + i], inner[i][0], number, joined[j]),)
+            for j in tl.static_range(walks[level].patch):
+                for i in tl.static_range(walks[level].inner_results):
+                    number = taps[j] * walks[level].inner_taps + inner[i][1]
+                    grown += (join(job, patch[j * walks[level].inner_results + i], inner[i][0], number, joined[j]),)
             patch = grown
     return patch
 
@@ -104,26 +106,26 @@ def _collect(
 ) -> tl.tuple:
     """The gradient of a maximum. A result's claim is the index that would name it, and whether the window covers it."""
     level: tl.constexpr = len(offsets) - 3
-    numbers = job.indices[0]
     if level == len(walks):
         value = read(job, origin, offsets, inside)
-        pointer, mask = address(moved(numbers.view, origin), offsets, inside)
+        pointer, mask = address(job.indices[0].view, (origin, offsets), inside)
         index = tl.load(pointer, mask)  # where it is masked, so is the value
-        if numbers.offset is not None:
-            index -= window_number(numbers, origin, offsets)
+        if job.indices[0].offset is not None:
+            index -= window_number(job.indices[0], origin, offsets)
         grown = ()
         for j in tl.static_range(len(patch)):
             total = tl.where((index == claims[j][0]) & claims[j][1], patch[j][0] + value, patch[j][0])
             grown += ((total, patch[j][1]),)
         patch = grown
     else:
-        walk = walks[level]
-        for step in tl.range(walk.sources, loop_unroll_factor=walk.unroll):
-            offset, exists, taps, joined = _visit(job.window[level], walk, blocks[level], tl.cast(step, tl.int32))
+        for step in tl.range(walks[level].sources, loop_unroll_factor=walks[level].unroll):
+            offset, exists, taps, joined = _visit(
+                job.window[level], walks[level], blocks[level], tl.cast(step, tl.int32)
+            )
             finer = ()
             for i in tl.static_range(len(claims)):
-                for j in tl.static_range(walk.patch):
-                    finer += ((claims[i][0] + taps[j] * numbers.per_tap[level], claims[i][1] & joined[j]),)
+                for j in tl.static_range(walks[level].patch):
+                    finer += ((claims[i][0] + taps[j] * job.indices[0].per_tap[level], claims[i][1] & joined[j]),)
             patch = _collect(job, walks, blocks, origin, offsets + (offset,), inside + (exists,), finer, patch)
     return patch
 
@@ -135,9 +137,10 @@ def patch_pool(job: Job, walks: tl.tuple, spacing: tl.tensor, LANES: tl.constexp
     if spacing is None:
         digits, live = locate(job, tl.arange(0, LANES)[:, None], LANES)
         channel = digits[2] * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    else:
-        digits, live = locate(job, tl.arange(0, LANES)[None, :], LANES)
-        channel = digits[2] + tl.arange(0, CHANNELS)[:, None] * spacing
+    else:  # a flat tile, since Triton's releases differ in which axis of a 2-D one they give to threads
+        flat = tl.arange(0, CHANNELS * LANES)
+        digits, live = locate(job, flat % LANES, LANES)
+        channel = digits[2] + flat // LANES * spacing
     zero, blocks = tl.cast(0, tl.int32), digits[3:]
     first_source, first_result = (digits[0], digits[1], channel), (digits[0], digits[1], channel)
     for i in tl.static_range(len(walks)):

@@ -95,18 +95,22 @@ def _shapes(problem: PoolProblem) -> Iterator[tuple[tuple[int, ...], int]]:
         ]
     else:  # neighbouring lanes must stay neighbours in memory, so the innermost axis has no patch
         options = [
-            ((0, 0, 0), 8),
             ((1, 1, 0), 4),
             ((1, 1, 0), 8),
             ((1, 2, 0), 4),
             ((1, 4, 0), 2),
             ((1, 4, 0), 4),
             ((1, 8, 0), 2),
+            ((1, 2, 1), 4),
+            ((1, 4, 1), 2),
+            ((1, 4, 2), 2),
+            ((1, 4, 0), 8),
+            ((1, 1, 1), 8),
         ]
     for windows, channels in options:
         axes = zip(problem.window, windows[-len(problem.window) :], strict=True)
         patch = tuple(_length(problem, axis, count) for axis, count in axes)
-        if math.prod(patch) * channels <= _MAX_RESULTS:
+        if math.prod(patch) <= 16 and math.prod(patch) * channels <= _MAX_RESULTS:
             yield patch, math.gcd(channels, problem.sizes[CHANNELS])
 
 

@@ -38,10 +38,11 @@ def wide_pool(
     await_inputs(job.overlap)
     digits, live = locate(job, tl.arange(0, LANES)[:, None, None], LANES)
     zero = tl.cast(0, tl.int32)
-    place = (digits[0], digits[1], digits[2] * CHANNELS + tl.arange(0, CHANNELS)[None, None, :]) + digits[3:]
-    origin = place[:3]
+    place = (digits[0], digits[1], digits[2] * CHANNELS + tl.arange(0, CHANNELS)[None, None, :])
+    origin = place
     for i in tl.static_range(len(job.window)):
-        origin += (place[3 + i] * walked[i].stride - walked[i].left if i < len(walked) else zero,)
+        place += (digits[3 + i],)
+        origin += (digits[3 + i] * walked[i].stride - walked[i].left if i < len(walked) else zero,)
 
     running = start(job, tl.zeros([LANES, TAPS, CHANNELS], tl.int32))
     for step in tl.range(tl.cdiv(taps, TAPS), loop_unroll_factor=UNROLL):
@@ -56,4 +57,4 @@ def wide_pool(
                 offsets += (tap[len(walked)] if i == len(job.window) - 1 else zero,)
                 inside += (number < taps,)
         running = join(job, running, read(job, origin, offsets, inside), number, True)
-    deliver(job, _across_taps(job, running), place, [zero for _ in place], (live,) + [True for _ in place[1:]])
+    deliver(job, _across_taps(job, running), place, [zero for _ in place], [live for _ in place])

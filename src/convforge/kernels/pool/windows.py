@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ..common import maths
-from ..common.access import Hook, Target, View, address, all_inside, finish, read_factor, unravel
+from ..common.access import Hook, View, address, all_inside, finish, read_factor, unravel
 
 
 class Slide(NamedTuple):
@@ -66,25 +66,18 @@ def locate(job: Job, lanes: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def moved(view: View, origin: tl.tuple) -> View:
-    # Only 64-bit offsets can be split into a register and a constant.
-    return View(address(view, origin, [True for _ in origin])[0], view.strides, view.dtype, True)
-
-
-@triton.jit
-def _moved_hook(hook: Hook, origin: tl.tuple) -> Hook:
-    return Hook(hook.function, [moved(view, origin) for view in hook.operands], hook.scalars)
+def _tap(job: Job, view: View, place: tl.tuple, inside: tl.tuple) -> tl.tensor:
+    if job.source.function is None and view.pointer.dtype.element_ty == view.dtype and not view.dtype.is_fp8():
+        pointer, mask = address(view, place, inside)
+        value = tl.load(pointer, mask, job.empty).to(job.accumulator)
+    else:
+        value = tl.where(all_inside(inside), read_factor(job.source, place, inside).to(job.accumulator), job.empty)
+    return value
 
 
 @triton.jit
 def read(job: Job, origin: tl.tuple, offsets: tl.tuple, inside: tl.tuple) -> tl.tensor:
-    source = _moved_hook(job.source, origin)
-    view = source.operands[0]
-    if source.function is None and view.pointer.dtype.element_ty == view.dtype and not view.dtype.is_fp8():
-        pointer, mask = address(view, offsets, inside)
-        value = tl.load(pointer, mask, job.empty).to(job.accumulator)
-    else:
-        value = tl.where(all_inside(inside), read_factor(source, offsets, inside).to(job.accumulator), job.empty)
+    value = _tap(job, job.source.operands[0], (origin, offsets), inside)
     if not job.propagate_nan:
         value = tl.where(value == value, value, job.empty)
     return value
@@ -148,22 +141,18 @@ def window_number(numbers: Numbers, origin: tl.tuple, offsets: tl.tuple) -> tl.t
 
 
 @triton.jit
-def _store_indices(job: Job, running: tl.tuple, origin: tl.tuple, offsets: tl.tuple, inside: tl.tuple) -> None:
-    first, touches = 0, True
-    for i in tl.static_range(len(job.window)):
-        tap, count = _taps_between(job.window[i], origin[3 + i] + offsets[3 + i], 0, job.window[i].input)
-        first, touches = first * job.window[i].filter + tap, touches & (count > 0)
-    winner = tl.where(running[0] == job.empty, first, running[1])  # a tie with the padding
-    for k in tl.static_range(len(job.indices)):
-        numbers, index = job.indices[k], winner
-        if numbers.offset is not None:
-            rest, index = winner, window_number(numbers, origin, offsets)
-            for i in tl.static_range(len(job.window) - 1, 0, -1):
-                index += rest % job.window[i].filter * numbers.per_tap[i]
-                rest //= job.window[i].filter
-            index += rest * numbers.per_tap[0]
-        pointer, mask = address(moved(numbers.view, origin), offsets, inside)
-        tl.store(pointer, tl.where(touches, index, numbers.no_winner).to(numbers.view.dtype), mask)
+def _store_index(
+    numbers: Numbers, window: tl.tuple, winner: tl.tensor, touches: tl.tensor, place: tl.tuple, inside: tl.tuple
+) -> None:
+    index = winner
+    if numbers.offset is not None:
+        index = window_number(numbers, place[0], place[1])
+        for i in tl.static_range(len(window) - 1, 0, -1):
+            index += winner % window[i].filter * numbers.per_tap[i]
+            winner //= window[i].filter
+        index += winner * numbers.per_tap[0]
+    pointer, mask = address(numbers.view, place, inside)
+    tl.store(pointer, tl.where(touches, index, numbers.no_winner).to(numbers.view.dtype), mask)
 
 
 @triton.jit
@@ -171,7 +160,12 @@ def deliver(job: Job, running: tl.tuple, origin: tl.tuple, offsets: tl.tuple, in
     value = running[0]
     if not job.maximum and (job.divisor is not None or not job.backward):
         value = share(job, value, origin, offsets)
-    targets = [Target(moved(target.view, origin), False, False) for target in job.targets]
-    finish(_moved_hook(job.epilogue, origin), targets, (value,), offsets, inside, offsets)
+    finish(job.epilogue, job.targets, (value,), (origin, offsets), inside, None)
     if not job.backward and len(job.indices) > 0:
-        _store_indices(job, running, origin, offsets, inside)
+        first, touches = 0, True
+        for i in tl.static_range(len(job.window)):
+            tap, count = _taps_between(job.window[i], origin[3 + i] + offsets[3 + i], 0, job.window[i].input)
+            first, touches = first * job.window[i].filter + tap, touches & (count > 0)
+        winner = tl.where(value == job.empty, first, running[1])  # a tie with the padding
+        for i in tl.static_range(len(job.indices)):
+            _store_index(job.indices[i], job.window, winner, touches, (origin, offsets), inside)
