@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from convforge.cli import app, bench
-from convforge.cli.cases import DEFAULT_LIST, read_cases
+from convforge.cli.cases import DEFAULT_LIST, POOL_LIST, read_cases
 from convforge.kernels import cpu as cpu_family
 
 HEADER = "family,name,dtype,n,c,k,groups,input,filter,stride,dilation,pad_left,pad_right\n"
@@ -41,6 +41,28 @@ def test_run_verifies_three_directions(invoke, more):
     assert (
         "on the CPU" in result.output and result.output.count("TFLOP/s") == result.output.count("verified against") == 3
     )
+
+
+@pytest.mark.parametrize(
+    ("more", "count"),
+    [
+        (["max_pool"], 2),
+        (["avg_pool", "--dtype", "uint8", "--layouts", "NHWC", "--direction", "forward"], 1),
+        (["min", "--alpha2", "3", "--beta", "0.5"], 1),
+        (["scale", "--alpha1", "-2"], 1),
+    ],
+)
+def test_run_verifies_pools_and_tensor_operations(invoke, more, count):
+    result = invoke(*SMALL, "--op", *more)
+    assert result.exit_code == 0 and result.output.count("verified against") == count, result.output
+
+
+def test_bench_runs_pools(invoke, listed):
+    header = HEADER.replace("k,groups,", "")
+    file = listed(header + "a,small,fp32,2,4,9x9,3,2,1,1,1\nb,global,fp32,2,4,7,7,7,1,0,0\n")
+    result = invoke("bench", file, "--suite", "pool", "--device", "cpu", "--json")
+    assert result.exit_code == 0 and len(json.loads(result.stdout)["results"]) == 16, result.output
+    assert len(read_cases(POOL_LIST, pooling=True)) == 12
 
 
 def test_a_wrong_result_exits_1(invoke, listed, monkeypatch):

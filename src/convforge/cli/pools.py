@@ -98,7 +98,8 @@ class Pool:
             result = result[0] if isinstance(result, tuple) else result
             return result.squeeze(2) if lead else result
 
-        calls, axes = {"pool": call}, tuple(range(2, 2 + rank))
+        calls: dict[str, Callable[..., torch.Tensor]] = {"pool": call}
+        axes = tuple(range(2, 2 + rank))
         if case.filter == case.input and not any(case.pad_left):
             if not self.backward:
                 calls["reduction"] = lambda x: (torch.amax if maximum else torch.mean)(x, axes, keepdim=True)

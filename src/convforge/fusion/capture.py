@@ -21,14 +21,7 @@ _PLAIN = frozenset({int, bool, str, bytes, range, types.NoneType, types.Ellipsis
 _PURE_MODULES = ("torch", "math", "_operator", "builtins")
 _READS_STATE = ("is_", "get_", "are_", "open", "input", "eval", "exec", "globals", "vars", "locals", "__import__")
 _WRITES_STATE = ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME", "LOAD_SUPER_ATTR")
-_WALKED: tuple[type, ...] = (
-    torch.Tensor,
-    float,
-    tuple,
-    list,
-    dict,
-    *_PLAIN,
-)  # an attribute of these adds nothing to their fingerprint
+_WALKED: Any = (torch.Tensor, float, tuple, list, dict, *_PLAIN)  # their attributes add nothing to a fingerprint
 _NO_SELF = object()
 
 Chain = tuple[str, str, tuple[str, ...]]  # the scope, a name in it, and attributes taken from that

@@ -180,7 +180,8 @@ class PoolProblem:
 
     @property
     def written(self) -> list[Strided]:
-        return [each.tensor for each in (*self.results, *(() if self.pooling.backward else self.indices))]
+        indices = [each.tensor for each in self.indices if not self.pooling.backward]
+        return [result.tensor for result in self.results] + indices
 
     @property
     def flops(self) -> int:

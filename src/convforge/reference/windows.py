@@ -19,7 +19,7 @@ class Windows:
     ) -> None:
         rank, self.options = len(window), options
         grids = np.ix_(*(np.arange(axis.output) for axis in window), *(np.arange(axis.filter) for axis in window))
-        place, in_buffer, inside, in_padded = np.int64(0), np.int64(0), np.True_, np.True_
+        place, in_buffer, inside, in_padded = np.zeros(1, int), np.zeros(1, int), np.ones(1, bool), np.ones(1, bool)
         for axis, output, tap, stride in zip(window, grids, grids[rank:], buffer_strides[3:], strict=False):
             at = output * axis.stride + tap * axis.dilation - axis.left
             place, in_buffer = place * axis.input + at, in_buffer + at * stride
