@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 _MAX_COPIES = 256
 _REPLAY_SECONDS = 1e-3  # long enough to hide the cost of starting a graph
@@ -17,10 +18,11 @@ class Timed(NamedTuple):
     inputs: Sequence[torch.Tensor]
 
 
-def _copies(inputs: Sequence[torch.Tensor]) -> list[Sequence[torch.Tensor]]:
+def _copies(inputs: Sequence[torch.Tensor], result: Any) -> list[Sequence[torch.Tensor]]:
     """Enough sets of inputs that each has left L2 before it is read again."""
+    touched = {id(tensor): tensor.nbytes for tensor in (*inputs, *tree_leaves(result))}
     cache = torch.cuda.get_device_properties(inputs[0].device).L2_cache_size
-    count = min(2 * cache // sum(tensor.nbytes for tensor in inputs) + 1, _MAX_COPIES)
+    count = min(2 * cache // sum(touched.values()) + 2, _MAX_COPIES)
     return [inputs, *([tensor.clone() for tensor in inputs] for _ in range(count - 1))]
 
 
@@ -36,9 +38,8 @@ def _elapsed(graph: torch.cuda.CUDAGraph, replays: int) -> float:
 
 
 def _replayer(timed: Timed) -> Callable[[], float]:
-    copies, graph = _copies(timed.inputs), torch.cuda.CUDAGraph()
-    calls = copies * -(-4 // len(copies))
-    timed.call(*timed.inputs)  # compiles, and lets cuDNN search
+    copies = _copies(timed.inputs, timed.call(*timed.inputs))  # this call compiles, and lets cuDNN search
+    calls, graph = copies * -(-4 // len(copies)), torch.cuda.CUDAGraph()
     graph.capture_begin()
     try:
         results: list[Any] = [None] * len(copies)  # held, so that they rotate too

@@ -1,8 +1,9 @@
 """Build the `Job` that both pooling kernels take."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
@@ -20,6 +21,11 @@ from ..common.emit import TRITON_TYPES
 from ..common.sums import routed
 from ..family import Recipe
 from .windows import Job, Numbers, Slide
+
+
+class Way(NamedTuple):
+    name: str
+    build: Callable[[Recipe], None]
 
 
 def image(problem: PoolProblem) -> Strided:

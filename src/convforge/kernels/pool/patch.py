@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.access import address, await_inputs
+from ..common.access import address, all_inside, await_inputs
 from .windows import Job, Slide, deliver, join, locate, read, share, start, window_number
 
 
@@ -60,7 +60,7 @@ def _visit(axis: Slide, walk: Walk, block: tl.tensor, step: tl.tensor) -> tl.tup
         taps += (tap - j * axis.stride if walk.kind == "forward" else tap + j,)
         joined += ((taps[j] >= 0) & (taps[j] < axis.filter),)
     if walk.patch == 1:  # cheaper as the mask of the load
-        exists, joined = exists & joined[0], (True,)
+        exists, joined = exists & all_inside(joined), (True,)
     return offset, exists, taps, joined
 
 

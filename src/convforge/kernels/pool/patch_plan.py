@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import triton.language as tl
@@ -10,17 +10,18 @@ import triton.language as tl
 from ...problem.pool import PoolProblem
 from ...problem.strided import VECTOR_BYTES
 from ...problem.window import Axis
-from ...runtime.device import Device
 from ...runtime.steps import Launch
 from ..common.arguments import CHANNELS
-from ..family import Offer, Recipe, Refusal, cdiv
+from ..family import Recipe, Refusal, cdiv
 from . import jobs
+from .jobs import Way
 from .patch import Walk, patch_pool
 
 _LANES = 128
 _MAX_TAPS = 256
 _MAX_UNROLLED = 36  # sources; more cost compile time and gain nothing
-_MAX_RESULTS = 64  # that a lane holds in registers
+_MAX_PATCH = 16
+_SECTOR_BYTES = 32
 _MAX_PHASES = 4
 
 
@@ -80,45 +81,40 @@ def _length(problem: PoolProblem, axis: Axis, windows: int) -> int:
     return windows * axis.stride if axis.stride <= _MAX_PHASES else 1
 
 
-def _shapes(problem: PoolProblem) -> Iterator[tuple[tuple[int, ...], int]]:
-    """Patches, and channels for a lane."""
+def _shapes(problem: PoolProblem) -> list[tuple[tuple[int, int, int], int]]:
+    """Windows along each axis, and channels, for a lane; the likely best first.
+
+    A patch saves loads where windows overlap, and spreads a lane's set-up over more stores going backward.
+    """
+    backward, overlap = problem.pooling.backward, math.prod(max(a.filter / a.stride, 1) for a in problem.window)
     if jobs.channels_last(problem):
         vector = VECTOR_BYTES // max(problem.dtype.itemsize, 2)
-        options = [
-            ((0, 0, 0), vector),
-            ((1, 1, 1), vector),
-            ((0, 1, 1), vector),
-            ((1, 1, 2), vector),
-            ((1, 2, 2), vector),
-            ((1, 1, 4), vector),
-            ((1, 2, 2), vector // 2),
-        ]
-    else:  # neighbouring lanes must stay neighbours in memory, so the innermost axis has no patch
-        options = [
-            ((1, 1, 0), 4),
-            ((1, 1, 0), 8),
-            ((1, 2, 0), 4),
-            ((1, 4, 0), 2),
-            ((1, 4, 0), 4),
-            ((1, 8, 0), 2),
-            ((1, 2, 1), 4),
-            ((1, 4, 1), 2),
-            ((1, 4, 2), 2),
-            ((1, 4, 0), 8),
-            ((1, 1, 1), 8),
-        ]
-    for windows, channels in options:
+        small, large = ((1, 1, 1), vector), ((1, 2, 2), vector // 2)
+        return [large, small] if backward or overlap >= 4 else [small, large]
+    # Neighbouring lanes must stay neighbours in memory, so the innermost axis has no patch.
+    small, large = ((1, 1, 0), 4), ((1, 4, 0), 2)
+    if not backward:
+        return [large, small] if overlap >= (2 if problem.indices else 4) else [small, large]
+    if all(axis.output == 1 for axis in problem.window):
+        return [((0, 0, 0), 16), ((1, 4, 0), 4)]
+    # Rows that end inside a sector make a tall patch write partial ones.
+    ragged = problem.window[-1].input * problem.dtype.itemsize % _SECTOR_BYTES
+    if problem.window[-1].stride == 1:
+        return [((1, 8, 0), 2), large, small]
+    return [small, large] if ragged and not problem.pooling.maximum else [large, small]
+
+
+def ways(problem: PoolProblem) -> list[Way | Refusal]:
+    if not problem.pooling.backward and problem.taps > _MAX_TAPS:
+        return [Refusal("pool_patch", f"one lane would read more than {_MAX_TAPS} taps")]
+    found: dict[str, Way | Refusal] = {}
+    for windows, most in (*_shapes(problem), ((0, 0, 0), 8)):
         axes = zip(problem.window, windows[-len(problem.window) :], strict=True)
         patch = tuple(_length(problem, axis, count) for axis, count in axes)
-        if math.prod(patch) <= 16 and math.prod(patch) * channels <= _MAX_RESULTS:
-            yield patch, math.gcd(channels, problem.sizes[CHANNELS])
-
-
-def offers(problem: PoolProblem, device: Device) -> Iterator[Offer | Refusal]:
-    if not problem.pooling.backward and problem.taps > _MAX_TAPS:
-        yield Refusal("pool_patch", f"one lane would read more than {_MAX_TAPS} taps")
-        return
-    for patch, channels in dict.fromkeys(_shapes(problem)):
+        channels = math.gcd(most, problem.sizes[CHANNELS])
         name = f"pool_patch_{'x'.join(map(str, (*patch, channels)))}"
-        build = functools.partial(_build, problem=problem, name=name, patch=patch, channels=channels)
-        yield Offer(name, build, 0, 0)
+        if math.prod(patch) <= _MAX_PATCH:
+            found[name] = Way(
+                name, functools.partial(_build, problem=problem, name=name, patch=patch, channels=channels)
+            )
+    return list(found.values())

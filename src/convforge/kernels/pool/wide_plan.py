@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 import triton.language as tl
@@ -14,11 +13,13 @@ from ...runtime.device import Device
 from ...runtime.steps import Launch
 from ..common import arguments
 from ..common.arguments import CHANNELS
-from ..family import Offer, Recipe, Refusal, cdiv
+from ..family import Recipe, Refusal, cdiv
 from . import jobs
+from .jobs import Way
 from .wide import wide_pool
 
 _MIN_TAPS = 16
+_UNROLL = 4
 
 
 def _walked(problem: PoolProblem) -> int:
@@ -47,13 +48,14 @@ def _merged(source: Operand, walked: int) -> Operand:
     return Operand(merge(source.tensor), prologue)
 
 
-def _build(recipe: Recipe, problem: PoolProblem, name: str, tile: tuple[int, int, int], warps: int) -> None:
+def _build(recipe: Recipe, problem: PoolProblem, name: str, tile: tuple[int, int, int]) -> None:
     walked, last = _walked(problem), jobs.channels_last(problem)
     window = [jobs.slide(problem, axis, False) for axis in problem.window]
     lengths = [axis.filter for axis in problem.window[:walked]]
     lengths += [problem.taps // math.prod(lengths)] * (walked < len(window))
     counts = [size // tile[2] if axis == CHANNELS else size for axis, size in enumerate(problem.sizes)]
     vector_axis = CHANNELS if last else None if walked else len(counts) - 1
+    options = {"num_warps": 8 if math.prod(tile) > 2048 else 4}
     merged = replace(problem, source=_merged(problem.source, walked))
     with jobs.job(recipe, merged, window, counts, vector_axis) as job:
         taps = problem.taps if last or walked else arguments.vector_length(problem.taps)
@@ -62,48 +64,35 @@ def _build(recipe: Recipe, problem: PoolProblem, name: str, tile: tuple[int, int
             tuple(window[:walked]),
             tuple(map(arguments.divisor, lengths)),
             taps,
-            *map(tl.constexpr, (*tile, 4)),
+            *map(tl.constexpr, (*tile, _UNROLL)),
         )
-        recipe.steps.append(Launch(name, wide_pool, cdiv(math.prod(counts), tile[0]), args, {"num_warps": warps}))
+        recipe.steps.append(Launch(name, wide_pool, cdiv(math.prod(counts), tile[0]), args, options))
 
 
-def _shapes(problem: PoolProblem) -> Iterator[tuple[tuple[int, int, int], int]]:
+def _tiles(problem: PoolProblem, device: Device) -> list[tuple[int, int, int]]:
+    """The likely best first: the one with the most taps that still loops a few times before it must reduce."""
+    tiles = [(1, 1024, 1), (16, 64, 1), (64, 8, 1)]
     if jobs.channels_last(problem):
-        for area, taps, most, warps in (
-            (1024, 1, 256, 4),
-            (1024, 2, 128, 4),
-            (1024, 4, 64, 4),
-            (2048, 8, 64, 4),
-            (2048, 32, 64, 4),
-            (4096, 64, 64, 8),
-            (4096, 128, 32, 8),
-            (4096, 256, 16, 8),
-        ):
+        tiles = []
+        for area, taps, most in ((4096, 256, 16), (2048, 32, 64), (2048, 8, 64), (1024, 1, 256)):
             channels = math.gcd(most, problem.sizes[CHANNELS])
-            taps = taps * most // channels if taps > 8 else taps
-            yield (max(area // taps // channels, 1), taps, channels), warps
-    else:
-        for lanes, taps, warps in (
-            (64, 8, 4),
-            (128, 8, 4),
-            (32, 16, 4),
-            (64, 16, 4),
-            (16, 64, 4),
-            (4, 256, 4),
-            (8, 256, 4),
-            (1, 1024, 4),
-            (1, 4096, 8),
-        ):
-            yield (lanes, taps, 1), warps
+            tiles.append((area // taps // channels, taps, channels))
+        if math.prod(problem.sizes) >= 2048 * device.processors:  # the results alone fill the GPU
+            tiles.insert(0, tiles.pop())
+    return sorted(tiles, key=lambda tile: 3 * tile[1] > problem.taps and tile[1])
 
 
-def offers(problem: PoolProblem, device: Device) -> Iterator[Offer | Refusal]:
+def suits(problem: PoolProblem) -> bool:
+    """Whether it beats a patch: a window that covers its image shares no taps, and must not be compiled in."""
+    return all(axis.output == 1 for axis in problem.window)
+
+
+def ways(problem: PoolProblem, device: Device) -> list[Way | Refusal]:
     if problem.pooling.backward:
-        yield Refusal("pool_wide", "it runs forward only")
-    elif problem.taps < _MIN_TAPS:
-        yield Refusal("pool_wide", f"a window of fewer than {_MIN_TAPS} taps is too small to share among threads")
-    else:
-        for tile, warps in dict.fromkeys(_shapes(problem)):
-            name = f"pool_wide_{'x'.join(map(str, tile))}"
-            if tile[1] < 2 * problem.taps:
-                yield Offer(name, functools.partial(_build, problem=problem, name=name, tile=tile, warps=warps), 1, 1)
+        return [Refusal("pool_wide", "it runs forward only")]
+    if problem.taps < _MIN_TAPS:
+        return [Refusal("pool_wide", f"a window of fewer than {_MIN_TAPS} taps is too small to share among threads")]
+    names = {
+        f"pool_wide_{'x'.join(map(str, tile))}": tile for tile in _tiles(problem, device) if tile[1] < 2 * problem.taps
+    }
+    return [Way(name, functools.partial(_build, problem=problem, name=name, tile=tile)) for name, tile in names.items()]

@@ -120,7 +120,7 @@ def _taps_between(axis: Slide, output: tl.tensor, low: tl.tensor, high: tl.tenso
 def share(job: Job, value: tl.tensor, origin: tl.tuple, offsets: tl.tuple) -> tl.tensor:
     """`value` over the divisor of the window at that place."""
     if job.divisor is None:
-        count = 1
+        count = tl.cast(1, tl.int32)
         for i in tl.static_range(len(job.window)):
             axis = job.window[i]
             count *= tl.maximum(_taps_between(axis, origin[3 + i] + offsets[3 + i], axis.low, axis.high)[1], 1)
