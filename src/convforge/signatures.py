@@ -48,13 +48,13 @@ def performed_by(perform: Callable[[Request], Any], gather: Callable[Arguments, 
 def _convolution(
     operation: Operation, a: Array, b: Array, bias: Array | None, fusions: tuple[Function, ...], *rest: Any
 ) -> Request:
-    first, second, _ = operation.names
+    (first, second, _), (a_op, b_op, epilogue) = operation.names, fusions
     tensors: tuple[torch.Tensor, ...] = (as_tensor(first, a), as_tensor(second, b))
     if bias is not None:
         tensors += (as_tensor("bias", bias),)
-    if fusions != (None, None, None):
-        fusions = tuple(map(as_fusion, (f"{first}_op", f"{second}_op", "epilogue"), fusions))
-    return Request(operation, tensors, fusions, *rest)  # type: ignore[arg-type]
+    if a_op is not None or b_op is not None:
+        a_op, b_op = as_fusion(f"{first}_op", a_op), as_fusion(f"{second}_op", b_op)
+    return Request(operation, tensors, (a_op, b_op, as_fusion("epilogue", epilogue)), *rest)
 
 
 def conv(

@@ -75,7 +75,7 @@ def _function(fn: types.FunctionType, owner: Any, tensors: list[torch.Tensor], d
         else:
             value = owner if scope == "self" else (fn.__closure__ or ())[code.co_freevars.index(name)].cell_contents
         for attribute in attributes:
-            if isinstance(value, _WALKED):
+            if type(value) is not types.ModuleType and isinstance(value, _WALKED):
                 break
             value = getattr(value, attribute)
         key.append(_value(value, tensors, depth))

@@ -1,5 +1,6 @@
 """A call that has been described and planned, and is ready for any tensors of the same description."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from ..planning.program import Program
 from ..problem import Problem
 from ..problem.geometry import Geometry
 from ..problem.pool import PoolGeometry
+from ..runtime.launchers import allocator
 
 
 class Output(NamedTuple):
@@ -47,17 +49,18 @@ class Call:
         """How many results are the caller's. Any others are autograd's."""
         return len(self.function.trace.members) + self.returns_indices
 
+    @functools.cached_property
+    def _gpu(self) -> int | None:
+        return self.device.index if self.device.type == "cuda" else None
+
     def launch(self, tensors: list[torch.Tensor], outs: Sequence[torch.Tensor | None] = ()) -> list[torch.Tensor]:
-        device, program = self.device, self.program
-        results = [
-            outs[i]
-            if i < len(outs) and outs[i] is not None
-            else torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            for i, (shape, strides, dtype) in enumerate(self.outputs)
-        ]
+        program, allocate, results = self.program, allocator(self.device, self._gpu), []
+        for output in self.outputs:
+            out = outs[len(results)] if len(results) < len(outs) else None
+            results.append(allocate(*output) if out is None else out)
         if program is None:
-            return [result.zero_() for result in results]  # type: ignore[union-attr]
+            return [result.zero_() for result in results]
         size = program.workspace_bytes
-        workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
-        program.runner(tensors + results, self.numbers, self.bits, workspace)  # type: ignore[operator]
-        return results  # type: ignore[return-value]
+        workspace = allocate((size,), (1,), torch.uint8) if size else None
+        program.runner(tensors + results, self.numbers, self.bits, workspace)
+        return results

@@ -16,7 +16,7 @@ from ..signatures import Request
 from . import gradients, overlap
 from .call import Bound, Call
 from .describe import Kept
-from .describer import Gathered
+from .describer import Outs
 from .lookup import look_up
 
 
@@ -42,8 +42,7 @@ def _run_as_is(request: Request) -> Any:
     return perform(request, *look_up(request))
 
 
-def perform(request: Request, call: Call, gathered: Gathered, kernel: str | None = None) -> Any:
-    tensors, outs = gathered.tensors + call.constants, gathered.outs
+def perform(request: Request, call: Call, tensors: list[torch.Tensor], outs: Outs, kernel: str | None = None) -> Any:
     results: Sequence[torch.Tensor]
     if outs:
         written = [out for out in outs if out is not None]
@@ -86,8 +85,7 @@ def _recorded(request: Request, call: Call, tensors: list[torch.Tensor], kernel:
     reads = derive(trace.expression, len(needs), wanted, tuple(range(len(trace.members)))).reads
     kept = Kept(request.operation is MAX_POOL and 0 in wanted, count > 0 and 0 in reads)
     if any(kept):
-        call, gathered = look_up(request, kernel, kept)
-        tensors = gathered.tensors + call.constants
+        call, tensors, _ = look_up(request, kernel, kept)
     return _Recorded.apply((call, tensors, wanted, reads, kept), *factors, *leaves)[: call.returned]
 
 

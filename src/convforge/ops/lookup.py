@@ -1,6 +1,6 @@
 """The first half of every call: gather its tensors, and find its `Call` with one dictionary lookup."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from ..problem.strided import VECTOR_BYTES
 from ..signatures import Request
 from .call import Call
 from .describe import Kept, describe
-from .describer import Gathered
+from .describer import Gathered, Outs
 
 MAX_CALLS = 4096
 _NOTHING = Kept()
@@ -20,7 +20,7 @@ _NOTHING = Kept()
 _calls: dict[Hashable, Call] = {}
 
 
-def _outs(out: Any) -> Sequence[torch.Tensor | None]:
+def _outs(out: Any) -> Outs:
     if isinstance(out, tuple | list):
         return [None if entry is None else as_tensor("out", entry) for entry in out]
     return [as_tensor("out", out)]
@@ -32,15 +32,14 @@ def _frozen(value: Any) -> Hashable:
     return value if isinstance(value, Hashable) else object()  # never found, so `describe` reports it
 
 
-def _key(request: Request, tensors: list[torch.Tensor], ends: list[int]) -> list[Any] | None:
-    """Also adds the fusions' tensors. None where a function must be traced at each call."""
-    key: list[Any] = [request.operation, request.options, request.precision, request.out_dtype]
+def _gather(request: Request, tensors: list[torch.Tensor], ends: list[int], key: list[Any]) -> bool:
+    """Add the fusions to the three lists. False where a function must be traced at each call."""
     known = True
     for fusion in request.fusions:
         if fusion is not None:
             code, captured = fingerprint(fusion.fn)
             known &= code is not None
-            key.append(code)
+            key += (len(ends), code)
             for operand in fusion.operands:
                 if isinstance(operand, torch.Tensor):
                     tensors.append(operand)
@@ -48,36 +47,41 @@ def _key(request: Request, tensors: list[torch.Tensor], ends: list[int]) -> list
                 else:
                     key.append(operand.hex() if type(operand) is float else (operand, type(operand)))
             tensors += captured
-        key.append(len(tensors))
         ends.append(len(tensors))
-    return key if known else None
+    return known
 
 
-def look_up(request: Request, kernel: str | None = None, kept: Kept = _NOTHING) -> tuple[Call, Gathered]:
-    tensors = list(request.tensors)
-    gathered = Gathered(tensors, [len(tensors)], () if request.out is None else _outs(request.out))
-    parts = _key(request, tensors, gathered.ends)
+def look_up(
+    request: Request, kernel: str | None = None, kept: Kept = _NOTHING
+) -> tuple[Call, list[torch.Tensor], Outs]:
+    """The call, its tensors up to the results, and its `out`. This runs at every call, so it builds little."""
+    operation, own, fusions, options, precision, out_dtype, out = request
+    if precision is None and own and own[0].dtype is torch.float32:
+        precision = dtypes.resolve_precision(None, own[0].device)
+    tensors, outs = list(own), () if out is None else _outs(out)
+    parts: list[Any] = [operation, options, precision, out_dtype, kernel, kept, len(own)]
+    named = len(parts)
+    ends = [len(own)] if any(fusions) else None
+    known = ends is None or _gather(request, tensors, ends, parts)
     try:
-        descriptions = [
-            t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES, t.is_neg())
-            for t in (*tensors, *gathered.outs)
-        ]
+        for t in (*tensors, *outs) if outs else tensors:
+            parts += (
+                (t,) if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES, t.is_neg())
+            )
     except RuntimeError as error:
         raise TypeError(f"a tensor has no plain strided memory, which is expected: {error}") from None
-    if parts is None:
-        return describe(request, gathered, kernel, kept)[0], gathered
-    if request.precision is None and request.tensors and tensors[0].dtype is torch.float32:
-        parts.append(dtypes.resolve_precision(None, tensors[0].device))
-    key: Hashable = (kernel, kept, gathered.ends[0], *parts, *descriptions)
+    key: Hashable = tuple(parts)
     try:
         call = _calls.get(key)
     except TypeError:  # an option holds a list
-        key = (kernel, kept, gathered.ends[0], *map(_frozen, parts), *descriptions)
+        key = (_frozen(parts[:named]), *parts[named:])
         call = _calls.get(key)
     if call is None:
+        gathered = Gathered(tensors, ends or [len(own)] * (len(fusions) + 1), outs)
         call, reusable = describe(request, gathered, kernel, kept)
-        if reusable:
+        if known and reusable:
             if len(_calls) >= MAX_CALLS:  # programs and binaries have caches of their own
                 _calls.clear()
             _calls[key] = call
-    return call, gathered
+    tensors += call.constants
+    return call, tensors, outs

@@ -68,13 +68,13 @@ class Plan:
         else:
             merged[: len(args)] = args
         request = under_autocast(self._gather(*merged, **self._kwargs | kwargs))
-        call, gathered = look_up(request, self._kernel)
+        call, tensors, outs = look_up(request, self._kernel)
         if call is not self._call and (call.problem, call.device) != (self._call.problem, self._call.device):
             raise ValueError(
                 "the arguments differ from the plan's in shape, strides, type, alignment, device or fusion; "
                 "expected the same description. Make another plan"
             )
-        return perform(request, call, gathered, self._kernel)
+        return perform(request, call, tensors, outs, self._kernel)
 
     def __repr__(self) -> str:
         return f"Plan({self._gather.__name__}, steps={self.steps}, output_shape={tuple(self.output_shape)})"

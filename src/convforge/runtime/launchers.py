@@ -14,6 +14,15 @@ from .steps import Bits, HostStep, Integer, Launch, Pointer, Step, map_leaves
 Runner: TypeAlias = Callable[[list[torch.Tensor], Sequence[Any], Sequence[int], torch.Tensor | None], None]
 
 
+def allocator(
+    device: torch.device, gpu: int | None
+) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
+    """Makes a tensor from its shape, strides and type. Inductor's entry point skips 2 us of dispatch."""
+    if gpu is not None and gpu == torch._C._cuda_getDevice():
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 def scalar_bits(scalar: Scalar, value: Any) -> int:
     if not scalar.dtype.is_floating_point:
         return int(value)

@@ -1,7 +1,7 @@
 """How long a Hopper tile takes, from the limits of the chip.
 
-A step is bound by the slowest of the tensor cores, shared memory and the path from L2. The figures
-are those of an H100 SXM under load.
+A step is bound by the slowest of the tensor cores, shared memory, TMA and the producer warp. The rates
+that no data sheet gives are fitted to timings of every tile on an H100 SXM (benchmarks/sweep.py).
 """
 
 from dataclasses import dataclass
@@ -9,16 +9,31 @@ from dataclasses import dataclass
 from ..family import cdiv
 from .tiles import Shape
 
-CLOCK = 1.6e9
-DRAM_BYTES_PER_SECOND = 2.9e12
-LAUNCH_SECONDS = 3e-6
+CLOCK = 1.73e9
+DRAM_BYTES_PER_SECOND = 2.82e12
+LAUNCH_SECONDS = 2.5e-6
 
 _SHARED_BYTES_PER_CYCLE = 128
-_L2_BYTES_PER_CYCLE = 40  # to each processor while all of them load
-_LONE_L2_BYTES_PER_CYCLE = 64
-_STEP_CYCLES = 150  # a barrier round trip
-_TILE_CYCLES = 600
-_STORE_BYTES_PER_CYCLE = 48
+_ROW_CYCLES = 1.85  # TMA moves a row of up to 128 bytes at a time, however short
+_RAGGED_ROW_CYCLES = 3.9  # more for a row that it must fill with zeros
+_COPY_CYCLES = 110  # of the producer, for each TMA instruction
+_PROMOTION_CYCLES = 0.0136  # for each fp8 accumulator, at each step
+_STORE_BYTES_PER_CYCLE = 62
+_OPERATIONS_PER_CYCLE = 28
+_SUM_CYCLES = 21  # for each column of a tile
+_THROTTLE = 0.22  # the share of an idle processor's time that the others win back as clock and bandwidth
+_SHARPNESS = 3.2  # limits overlap, but not perfectly
+_REDUCE_SECONDS = 1e-6
+_REDUCE_BYTES_PER_SECOND = 2.2e12
+
+
+@dataclass(frozen=True)
+class Step:
+    depth_bytes: int  # of the summed axis
+    rows: float  # that TMA moves
+    ragged_rows: float
+    copies: int
+    promotes: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,45 +42,48 @@ class Work:
 
     shape: Shape
     steps: float
-    step_depth_bytes: int  # of the summed axis
-    step_load_bytes: float  # that really come from L2; zero fill is free
-    store_bytes: int
+    step: Step
+    moved_bytes: int  # by the epilogue, for each element
+    operations: int = 0  # of the epilogue, for each element
+    sums: int = 0
 
 
-def _step_cycles(work: Work, busy: float) -> float:
-    shape = work.shape
-    multiplies = shape.m // 64 * work.step_depth_bytes / 32  # wgmma takes 64 rows by 32 bytes of depth
-    tensor_cores = multiplies * shape.n / 2
+def _slowest(*limits: float) -> float:
+    return sum(limit**_SHARPNESS for limit in limits) ** (1 / _SHARPNESS)
+
+
+def _step_cycles(shape: Shape, step: Step) -> float:
+    multiplies = shape.m // 64 * step.depth_bytes / 32  # wgmma takes 64 rows by 32 bytes of depth
+    tensor_cores = multiplies * shape.n / 2 + step.promotes * shape.m * shape.n * _PROMOTION_CYCLES
     shared = multiplies * 32 * (64 * len(shape.widths) + shape.n) / _SHARED_BYTES_PER_CYCLE
-    l2 = work.step_load_bytes / min(_L2_BYTES_PER_CYCLE / busy, _LONE_L2_BYTES_PER_CYCLE)
-    # The limits overlap, but not perfectly.
-    return sum(cycles**6 for cycles in (tensor_cores, shared, l2, _STEP_CYCLES)) ** (1 / 6)
+    tma = step.rows * _ROW_CYCLES + step.ragged_rows * _RAGGED_ROW_CYCLES
+    return _slowest(tensor_cores, shared, tma, step.copies * _COPY_CYCLES)
 
 
-def _tile_cycles(work: Work, busy: float) -> tuple[float, float]:
+def _tile_cycles(work: Work) -> tuple[float, float]:
     """Cycles between tiles in a long run, and what the last tile adds."""
-    multiply = work.steps * _step_cycles(work, busy)
-    epilogue = _TILE_CYCLES + work.store_bytes / _STORE_BYTES_PER_CYCLE
-    if work.shape.consumers == 1:
+    shape = work.shape
+    multiply = work.steps * _step_cycles(shape, work.step)
+    each = work.moved_bytes / _STORE_BYTES_PER_CYCLE + work.operations / _OPERATIONS_PER_CYCLE
+    epilogue = shape.m * shape.n * each + work.sums * shape.n * _SUM_CYCLES
+    if shape.consumers == 1:
         return multiply + epilogue, 0
-    return max(multiply, (multiply + epilogue) / 2), epilogue
+    return _slowest(multiply, (multiply + epilogue) / 2), epilogue
 
 
 def seconds_per_tile(work: Work, processors: int) -> float:
     """In a long run that fills the GPU."""
-    return _tile_cycles(work, 1)[0] / CLOCK / processors
+    return _tile_cycles(work)[0] / CLOCK / processors
 
 
 def seconds(work: Work, tiles: int, processors: int, dram_bytes: int, uneven: bool = False) -> float:
     """Tiles of `uneven` length leave no sharp edge between waves."""
-    waves: float = cdiv(tiles, processors)
-    if uneven and tiles > processors:
-        waves = tiles / processors + 0.5
-    between, last = _tile_cycles(work, tiles / max(waves * processors, tiles))
-    compute = (waves * between + last) / CLOCK
-    return LAUNCH_SECONDS + (compute**4 + (dram_bytes / DRAM_BYTES_PER_SECOND) ** 4) ** (1 / 4)
+    waves = tiles / processors + 0.5 if uneven and tiles > processors else cdiv(tiles, processors)
+    between, last = _tile_cycles(work)
+    compute = ((waves - _THROTTLE * (waves - tiles / processors)) * between + last) / CLOCK
+    return LAUNCH_SECONDS + _slowest(compute, dram_bytes / DRAM_BYTES_PER_SECOND)
 
 
 def reduce_seconds(partial_bytes: int) -> float:
-    """To write the slices of a split sum, and add them in a second kernel."""
-    return 2e-6 + 1.5 * partial_bytes / DRAM_BYTES_PER_SECOND
+    """To add the slices of a split sum in a second kernel."""
+    return _REDUCE_SECONDS + partial_bytes / _REDUCE_BYTES_PER_SECOND

@@ -1,7 +1,7 @@
 """Fit a forward or backward-data problem to `tap_gemm`."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import triton.language as tl
 
@@ -104,6 +104,17 @@ def _without(members: tuple, index: int | None) -> tuple:
     return tuple(None if i == index else member for i, member in enumerate(members))
 
 
+def _work(problem: ConvProblem, shape: Shape, steps: float) -> cost.Work:
+    size, depth = _depth_bytes(problem, shape), problem.depth * problem.dtype.itemsize
+    rows = (shape.m + shape.n) * cdiv(size, 128)
+    ragged = rows / cdiv(depth, size) if depth % size else 0
+    step = cost.Step(size, rows, ragged, (1 + len(shape.widths)) * cdiv(size, 128), problem.dtype in dtypes.FP8)
+    images = [tensor for tensor in (*problem.written, *problem.epilogue.operands) if any(tensor.strides[3:])]
+    operations = sum(bool(node.args) for node in problem.epilogue.expression.nodes)
+    sums = sum(bool(result.summed) for result in problem.results)
+    return cost.Work(shape, steps, step, sum(tensor.dtype.itemsize for tensor in images), operations, sums)
+
+
 def offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
     size, step = problem.dtype.itemsize, _depth_bytes(problem, shape)
     if problem.groups > 1 and problem.depth * size % step:
@@ -118,10 +129,8 @@ def offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal
     lanes = problem.groups * columns
     if cover.visits * steps * lanes >= 2**30 * device.processors:
         return Refusal(shape.name, "it counts a processor's steps in 32 bits")
-    loaded = (shape.m + problem.columns / columns) * problem.depth * size / steps
-    stored = shape.m * shape.n * sum(r.tensor.dtype.itemsize for r in problem.results if not r.summed)
-    actual = cost.Work(shape, cover.visits / cover.boxes * steps, step, loaded, stored)
-    steady = cost.Work(shape, problem.taps / cover.phases * steps, step, loaded, stored)
+    steady = _work(problem, shape, problem.taps / cover.phases * steps)
+    actual = replace(steady, steps=cover.visits / cover.boxes * steps)
     seconds = cost.seconds(actual, cover.boxes * lanes, device.processors, problem.bytes, cover.phases > 1)
     rate = cost.seconds_per_tile(steady, device.processors) * lanes * cover.phases / shape.m
     return Offer(shape.name, functools.partial(_build, problem=problem, shape=shape), seconds, rate, shape.size_class)

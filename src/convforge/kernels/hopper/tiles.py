@@ -62,13 +62,13 @@ TAP_SHAPES = (
     _joint(128, 128, 64, size_class=0),
     _joint(128, 128, size_class=1),
     _pingpong(128, 128, size_class=1),
-    _pingpong(128, 128, 32, size_class=1),
-    _pingpong(128, 64, 32, size_class=1),
+    _pingpong(128, 128, 32, size_class=2),
+    _pingpong(128, 64, 32, size_class=2),
     _pingpong(256, 64, size_class=1),
     _pingpong(256, 32, size_class=1),
     _pingpong(128, 64, size_class=2),
     _pingpong(128, 32, size_class=2),
-    _single(64, 64, size_class=3),
+    _single(64, 64, size_class=2),
     _single(64, 32, size_class=3),
 )
 
@@ -80,8 +80,8 @@ WEIGHT_SHAPES = (
     _single(64, 256, size_class=0),
     _single(64, 128, 64, size_class=0),
     _joint(128, 128, size_class=1),
-    _joint(128, 64, size_class=1),
-    _single(64, 64, size_class=1),
+    _joint(128, 64, size_class=2),
+    _single(64, 64, size_class=2),
 )
 
 

@@ -72,14 +72,16 @@ def offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal
     count = groups * rows * columns
     if cover.boxes * count >= 2**30 * device.processors:
         return Refusal(shape.name, "it counts a processor's steps in 32 bits")
-    loaded = (filters / rows + problem.depth * problem.taps / columns) * k * size
+    chunks, own = shape.n // _chunk(problem), shape.m // 64
+    ragged = own * (1 - filters / rows / shape.m) + chunks * (1 - problem.depth * problem.taps / columns / shape.n)
+    step = cost.Step(k * size, (own + chunks) * k, ragged * k, own + chunks)
 
     def seconds(slices: int) -> float:
-        work = cost.Work(shape, cdiv(cover.boxes, slices), k * size, loaded, shape.m * shape.n * 4)
+        work = cost.Work(shape, cdiv(cover.boxes, slices), step, 4)
         adding = cost.reduce_seconds(slices * splits.slice_bytes(problem)) if slices > 1 else 0
         return cost.seconds(work, count * slices, device.processors, problem.bytes) + adding
 
     slices = min(splits.choices(problem, cover.boxes, max(2 * device.processors // count, 8)), key=seconds)
-    rate = cost.seconds_per_tile(cost.Work(shape, 1024, k * size, loaded, 0), device.processors) * count / (1024 * k)
+    rate = cost.seconds_per_tile(cost.Work(shape, 1024, step, 0), device.processors) * count / (1024 * k)
     build = functools.partial(_build, problem=problem, shape=shape, slices=slices)
     return Offer(shape.name, build, seconds(slices), rate, shape.size_class)
