@@ -62,11 +62,24 @@ def _named(tensor, default, letters, groups, grouped):
     return tensor.permute([default.index(letter) for letter in letters]).contiguous()
 
 
-def draw(seed, device, call=None, dtype=None, rank=None, channels=(1, 2, 3, 5, 8), arrangement=None, layouts=None):
+def draw(
+    seed,
+    device,
+    call=None,
+    dtype=None,
+    rank=None,
+    channels=(1, 2, 3, 5, 8),
+    arrangement=None,
+    layouts=None,
+    groups=(1, 1, 2, 3),
+    window=None,
+):
+    """`window` may replace the taps, strides and dilations, given the generator and the rank."""
     rng = random.Random(seed)
     call, dtype, rank = call or rng.choice(CALLS), dtype or rng.choice(TYPES), rank or rng.randint(1, 3)
-    groups, n, c, k = rng.choice((1, 1, 2, 3)), rng.randint(1, 3), rng.choice(channels), rng.choice(channels)
+    groups, n, c, k = rng.choice(groups), rng.randint(1, 3), rng.choice(channels), rng.choice(channels)
     taps, stride, dilation = ([rng.randint(1, most) for _ in range(rank)] for most in (5 - rank, 3, 3))
+    taps, stride, dilation = window(rng, rank) if window else (taps, stride, dilation)
     padding = [(rng.randint(0, 3), rng.randint(0, 3)) for _ in range(rank)]
     spans = [(f - 1) * d + 1 for f, d in zip(taps, dilation, strict=True)]
     size = [max(span - sum(pad), 1) + rng.randint(0, 24 // rank**2) for span, pad in zip(spans, padding, strict=True)]

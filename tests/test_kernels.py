@@ -63,6 +63,21 @@ def test_naive(seed, device):
     run_some_candidate(draw(seed, device, CALLS[seed % 4], channels=(1, 2, 3)), "naive", seed)
 
 
+@pytest.mark.parametrize("seed", range(80))
+def test_direct(seed, device):
+    problem = draw(seed, device, CALLS[seed % 4], channels=(1, 1, 1, 1, 2, 3), groups=(2, 4, 8, 12))
+    run_some_candidate(problem, "direct", seed, **hooks(problem, device, seed) if seed >= 64 else {})
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_direct_takes_a_long_filter_in_chunks(seed, device):
+    def window(rng, rank):
+        return [rng.choice((33, 37, 48))], [rng.randint(1, 3)], [rng.randint(1, 2)]
+
+    problem = draw(seed, device, CALLS[seed % 4], torch.float32, 1, (1,), groups=(4,), window=window)
+    run_some_candidate(problem, "direct", seed)
+
+
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_naive_with_groups_outermost(call, rank, device):

@@ -24,11 +24,11 @@ def families(kind: type, device: Device) -> tuple[Family, ...]:
             ElementwiseProblem: (cpu.elementwise_offers,),
         }
     else:
-        from . import hopper, naive, pool, portable
+        from . import direct, hopper, naive, pool, portable
         from .common import elementwise
 
         table = {
-            ConvProblem: (hopper.offers, portable.offers, naive.offers),
+            ConvProblem: (hopper.offers, direct.offers, portable.offers, naive.offers),
             PoolProblem: (pool.offers,),
             ElementwiseProblem: (elementwise.offers,),
         }

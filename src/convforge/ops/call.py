@@ -54,7 +54,8 @@ class Call:
         return self.device.index if self.device.type == "cuda" else None
 
     def launch(self, tensors: list[torch.Tensor], outs: Sequence[torch.Tensor | None] = ()) -> list[torch.Tensor]:
-        program, allocate, results = self.program, allocator(self.device, self._gpu), []
+        program, allocate = self.program, allocator(self.device, self._gpu)
+        results: list[torch.Tensor] = []
         for output in self.outputs:
             out = outs[len(results)] if len(results) < len(outs) else None
             results.append(allocate(*output) if out is None else out)

@@ -61,9 +61,11 @@ def epilogue_hook(fused: Fused, device: Device, vector_axis: int | None = CHANNE
     return hook(fused, tuple(view(operand, device, vector_axis, broadcast=True) for operand in fused.operands))
 
 
-def factor_hook(factor: Operand, device: Device, vector_axis: int | None = CHANNELS) -> Hook:
+def factor_hook(factor: Operand, device: Device, vector_axis: int | None = CHANNELS, aligned: bool = True) -> Hook:
     """Reads a factor of the product through its prologue, if it has one."""
     first = view(factor.tensor, device, vector_axis)
+    if not aligned:  # along an image's axis, alignment changes with its size and would cost compiles
+        first, vector_axis = unaligned(first), None
     if factor.prologue is None:
         return Hook(None, (first,), ())
     extras = (view(extra, device, vector_axis, broadcast=True) for extra in factor.prologue.operands[1:])

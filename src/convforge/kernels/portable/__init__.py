@@ -86,7 +86,7 @@ def _build_taps(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
     device, columns = recipe.device, cdiv(problem.columns, shape.n)
     a = _worth_staging(problem.a, problem.taps * columns, (CHANNELS,))
     b = _worth_staging(problem.b, problem.pixels / shape.m, (1, CHANNELS))
-    problem = staged(recipe, problem, a, b)
+    problem = staged(recipe, problem, a, b, pitched=problem.depth >= 8)
     cover = boxes.cover(problem, shape.m)
     with routed(recipe, problem.sizes, problem.results, cover.tiling(problem.groups, columns)) as targets:
         args = (
@@ -109,7 +109,7 @@ def _build_weight(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
     device = recipe.device
     groups, rows, columns = _weight_tiles(problem, shape)
     a = _worth_staging(problem.a, problem.taps * rows, (CHANNELS,))
-    problem = staged(recipe, problem, a, _worth_staging(problem.b, columns, (CHANNELS,)))
+    problem = staged(recipe, problem, a, _worth_staging(problem.b, columns, (CHANNELS,)), problem.depth >= 8)
     cover = boxes.cover(problem, _step(problem, device))
     tiles = groups * rows * columns
     slices = splits.choices(problem, cover.boxes, max(2 * _RESIDENT * device.processors // tiles, 1))[-1]

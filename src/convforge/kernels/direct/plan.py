@@ -1,0 +1,162 @@
+"""Fit a problem to the direct kernels."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import triton.language as tl
+
+from ...problem.conv import ConvProblem
+from ...problem.expression import ElementwiseProblem
+from ...problem.geometry import Direction
+from ...runtime.device import Device
+from ...runtime.steps import Integer, Launch, map_leaves
+from ..common import arguments, splits
+from ..common.access import Hook, Target
+from ..common.emit import TRITON_TYPES
+from ..common.staging import repeats_input, stage
+from ..common.sums import Tiling, add_up, routed
+from ..family import Recipe, cdiv
+from .kernels import Job, direct_taps, direct_weight
+from .stencil import Walk, stencil
+
+GROUPS = 0
+_LANES = 128
+_LINE_BYTES, _SECTOR_BYTES = 128, 32
+_RESIDENT_LANES = 512  # on a processor, at the registers that these kernels use
+
+
+@dataclass(frozen=True)
+class Shape:
+    walks: tuple[Walk, ...]
+    vector: int
+
+    @property
+    def name(self) -> str:
+        patch, chunk = ("x".join(str(getattr(walk, field)) for walk in self.walks) for field in ("patch", "chunk"))
+        return f"direct_{patch}_{chunk}_{self.vector}" + "_spread" * (self.walks[-1].spacing > self.walks[-1].dilation)
+
+
+def groups_innermost(problem: ConvProblem) -> bool:
+    """Whether the image is channels-last."""
+    strides = problem.a.tensor.strides
+    return 0 < strides[GROUPS] < min((stride for stride in strides[3:] if stride), default=math.inf)
+
+
+def _prepared(recipe: Recipe, problem: ConvProblem) -> ConvProblem:
+    """A pass of its own for what the kernel would redo at every tap, and for filters that must load as vectors."""
+    last, spatial = groups_innermost(problem), range(3, len(problem.sizes))
+    order = (1, *spatial, 2, GROUPS) if last else (1, GROUPS, 2, *spatial)
+    a, b, window = problem.a, problem.b, problem.window
+    if repeats_input(problem) or (a.prologue and problem.taps > 2):
+        a, window = stage(recipe, a, order, window), tuple(axis.padded() for axis in window)
+    if problem.direction is not Direction.BACKWARD_WEIGHT and (b.prologue or (last and b.tensor.strides[GROUPS] != 1)):
+        b = stage(recipe, b, order)
+    return replace(problem, a=a, b=b, window=window)
+
+
+def _cluster(problem: ConvProblem, vector: int) -> int:
+    """Vectors that lie side by side in a program: about a cache line, so that it spans rows that share sources."""
+    vectors, size = problem.groups // vector, vector * problem.a.tensor.strides[GROUPS] * problem.dtype.itemsize
+    if not groups_innermost(problem):
+        return 1
+    counts = range(cdiv(_LINE_BYTES, size), min(vectors, 4 * _LINE_BYTES))
+    return next((n for n in counts if vectors % n == 0 and n * size % _SECTOR_BYTES == 0), vectors)
+
+
+def _job(
+    problem: ConvProblem, device: Device, shape: Shape, hooks: Any, own: Sequence[int], order: Sequence[int]
+) -> Job:
+    """`own` counts the kernel's digits, which follow the two of the groups. `order` sorts them all, slowest first."""
+    cluster, vector_axis = _cluster(problem, shape.vector), GROUPS if groups_innermost(problem) else None
+    counts = (problem.groups // shape.vector // cluster, cluster, *own)
+    wide = math.prod(counts) > 2**30
+    covered = problem.b.tensor.sizes if problem.direction is Direction.BACKWARD_WEIGHT else problem.sizes
+    along = vector_axis if vector_axis is not None else len(problem.sizes) - 1
+    return Job(
+        arguments.factor_hook(problem.a, device, along, aligned=vector_axis is not None),
+        arguments.factor_hook(problem.b, device, along, aligned=vector_axis is not None),
+        *hooks,
+        map_leaves(tl.constexpr, shape.walks),
+        problem.a.tensor.sizes[3:],
+        covered[3:],
+        Integer(math.prod(counts), wide=wide),
+        tuple(arguments.divisor(counts[digit], wide) for digit in order),
+        tuple(tl.constexpr(order.index(digit)) for digit in range(len(order))),
+        cluster,
+        tl.constexpr(TRITON_TYPES[problem.accumulator]),
+        tl.constexpr(device.overlaps_launches),
+    )
+
+
+def _launch(recipe: Recipe, shape: Shape, kernel: Any, job: Job, *args: Any) -> None:
+    args = (job, *args, tl.constexpr(_LANES), tl.constexpr(shape.vector))
+    options = {"num_warps": _LANES // recipe.device.warp_size}
+    recipe.steps.append(Launch(shape.name, kernel, cdiv(job.lanes.value, _LANES), args, options))
+
+
+def _spatial_order(problem: ConvProblem, first: int) -> list[int]:
+    """Channels-last lanes run down the axis that the stencil leaves to a loop, whose sources then stay in L1."""
+    order = list(range(first, first + len(problem.window)))
+    return order[-1:] + order[:-1] if groups_innermost(problem) else order
+
+
+def _rebased(problem: ConvProblem, shape: Shape) -> Shape:
+    """Padding that a pass has put into the image is no longer the walk's."""
+    walks = (walk._replace(left=axis.left) for walk, axis in zip(shape.walks, problem.window, strict=True))
+    return replace(shape, walks=tuple(walks))
+
+
+def build_taps(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
+    last, problem = groups_innermost(problem), _prepared(recipe, problem)
+    shape = _rebased(problem, shape)
+    blocks = [walk.blocks(length) for walk, length in zip(shape.walks, problem.sizes[3:], strict=True)]
+    outer, *inner = _spatial_order(problem, 4)
+    order = (2, outer, 0, *inner, 1, 3) if last else (2, 0, 1, 3, outer, *inner)
+    patched = tuple(3 + i for i, walk in enumerate(shape.walks) if walk.patch > 1)
+    tiling, vector_axis = Tiling(patched, (), (*problem.sizes[:3], *blocks)), GROUPS if last else None
+    with routed(recipe, problem.sizes, problem.results, tiling, vector_axis) as targets:
+        hooks = (arguments.epilogue_hook(problem.epilogue, recipe.device, vector_axis), targets)
+        job = _job(problem, recipe.device, shape, hooks, (*problem.sizes[1:3], *blocks), order)
+        chunks = math.prod(walk.chunks for walk in shape.walks)
+        ragged = any(walk.filter % walk.chunk for walk in shape.walks)
+        depth = tl.constexpr(1) if problem.depth == 1 else problem.depth
+        _launch(recipe, shape, direct_taps, job, depth, *map(tl.constexpr, (*stencil(shape.walks), chunks, ragged)))
+
+
+def patches(problem: ConvProblem, shape: Shape) -> list[int]:
+    """Of dy, along the batch and each spatial axis."""
+    return [problem.batch, *(walk.blocks(axis.output) for walk, axis in zip(shape.walks, problem.window, strict=True))]
+
+
+def build_weight(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
+    last, problem = groups_innermost(problem), _prepared(recipe, problem)
+    shape = _rebased(problem, shape)
+    counts, own = patches(problem, shape), (*problem.sizes[1:3], *(walk.chunks for walk in shape.walks))
+    wanted = (
+        recipe.device.processors
+        * _RESIDENT_LANES
+        * (1 if last else 2)
+        // (problem.groups // shape.vector * math.prod(own))
+    )
+    slices = splits.choices(problem, math.prod(counts), max(wanted, 1 if last else 32))[-1]
+    chunks, walk_order = range(5, 5 + len(shape.walks)), (0, *_spatial_order(problem, 1))
+    order = (0, 2, *chunks, 1, 3, 4) if last else (0, 1, 3, 4, *chunks, 2)
+    # A slice is laid out as more filters, so that a lane's groups stay one vector.
+    sizes, in_memory = (
+        (problem.groups, slices * problem.sizes[1], *problem.sizes[2:]),
+        (*range(1, len(problem.sizes)), GROUPS),
+    )
+    partial = recipe.scratch(problem.accumulator, sizes, in_memory)
+    target = Target(arguments.view(partial, recipe.device, GROUPS), tl.constexpr(False), tl.constexpr(False))
+    job = _job(problem, recipe.device, shape, (Hook(None, (), ()), (target,)), (slices, *own), order)
+    args = (
+        problem.sizes[1],
+        slices,
+        math.prod(counts),
+        tuple(arguments.divisor(counts[digit]) for digit in walk_order),
+        tuple(tl.constexpr(walk_order.index(digit)) for digit in range(len(counts))),
+    )
+    _launch(recipe, shape, direct_weight, job, *args, *map(tl.constexpr, stencil(shape.walks)))
+    add_up(recipe, partial, slices, in_memory, ElementwiseProblem(problem.sizes, problem.epilogue, problem.results))
