@@ -44,8 +44,9 @@ def main(
     variants: Annotated[
         str, typer.Option(help="plain, residual, affine, statistics, int8 or fp8. All but plain run forward only.")
     ] = "plain",
-    kernels: Annotated[str, typer.Option(help="Only candidates whose name starts so.")] = "hopper",
+    kernels: Annotated[str, typer.Option(help="Only candidates whose name starts with one of these.")] = "hopper",
     output: Annotated[Path | None, typer.Option(help="Append one JSON line for each layer.")] = None,
+    channels_last: bool = True,
     compile_only: bool = False,
 ) -> None:
     jobs = []
@@ -53,9 +54,11 @@ def main(
         epilogue = getattr(epilogues, variant.upper(), epilogues.REQUANTIZE)
         for case in (case for case in read_cases(file) if case.family in families.split(",")):
             for direction in DIRECTIONS if variant == "plain" else DIRECTIONS[:1]:
-                layer = Layer(replace(case, dtype=variant) if epilogue is epilogues.REQUANTIZE else case, direction)
+                layer = Layer(
+                    replace(case, dtype=variant) if epilogue is epilogues.REQUANTIZE else case, direction, channels_last
+                )
                 plan = epilogue.inside(layer.plan)(*inputs_of(layer, epilogue, "meta"))
-                if names := [name for name in accepted(plan) if name.startswith(kernels)]:
+                if names := [name for name in accepted(plan) if name.startswith(tuple(kernels.split(",")))]:
                     jobs.append((variant, layer, epilogue, plan, names))
     print(precompile(on_h100(plan, name) for *_, plan, names in jobs for name in names), "kernels", flush=True)
     if compile_only:
@@ -67,7 +70,13 @@ def main(
         losses += [times[chosen] / times[best]] if chosen in times else []
         print(f"{layer.case.name} {layer.direction}: {best} {times[best] * 1e6:.1f} us; chose {chosen}", flush=True)
         if output:
-            record = {"case": asdict(layer.case), "direction": layer.direction, "variant": variant, "seconds": times}
+            record = {
+                "case": asdict(layer.case),
+                "direction": layer.direction,
+                "variant": variant,
+                "last": channels_last,
+                "seconds": times,
+            }
             with output.open("a") as lines:
                 print(json.dumps(record), file=lines)
     print(f"The choice takes {statistics.geometric_mean(losses):.3f} times the best candidate's time.")

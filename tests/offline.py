@@ -18,6 +18,7 @@ import convforge as cf
 from convforge.planning.program import program_for
 from convforge.runtime import compiler, cuda
 from convforge.runtime import device as devices
+from convforge.runtime.gluon import HAS_ROWS_FROM
 
 
 def last(*shape, dtype=torch.float16):
@@ -37,19 +38,20 @@ def compiled(program):
     return kernels
 
 
-def layer(call, rank, dtype, c=256, k=256, size=12, batch=4, first=False, **options):
-    x, w, y = last(batch, c, *[size] * rank, dtype=dtype), last(k, c, *[3] * rank, dtype=dtype), None
-    options = {"stride": 2, "padding": 1, "precision": "tf32"} | options
-    y = last(batch, k, *[(size - 1) // options["stride"] + 1] * rank, dtype=dtype)
+def layer(call, rank, dtype, c=256, k=256, size=12, batch=4, first=False, taps=3, **options):
+    options = {"stride": 2, "padding": 1, "precision": "tf32", "groups": 1} | options
+    x, w = last(batch, c, *[size] * rank, dtype=dtype), last(k, c // options["groups"], *[taps] * rank, dtype=dtype)
+    y = last(batch, k, *[(size + 2 * options["padding"] - taps) // options["stride"] + 1] * rank, dtype=dtype)
     x, w, y = (t.contiguous() if first else t for t in (x, w, y))
     args = {"conv": (x, w), "conv_backward_data": (y, w, x.shape), "conv_backward_weight": (x, y, w.shape)}
     return cf.plan(getattr(cf, call), *args[call], **options)
 
 
 def hopper_tiles(call):
-    plan, count = layer(call, 2, torch.float16), 0
-    for candidate in program(plan, devices.H100).candidates:
-        if candidate.name.startswith("hopper"):
+    wide, narrow, count = layer(call, 2, torch.float16), layer(call, 2, torch.float16, 96, 96, stride=1), 0
+    for candidate in program(wide, devices.H100).candidates:
+        plan = narrow if candidate.name.endswith("halo") else wide
+        if candidate.name.startswith("hopper") and (HAS_ROWS_FROM or plan is wide):
             ptx = compiled(program(plan, devices.H100, candidate.name))[0].asm["ptx"]
             with tempfile.TemporaryDirectory() as folder:
                 with open(f"{folder}/kernel.ptx", "w") as file:
@@ -106,6 +108,26 @@ def primitives(target):
         plan = layer("conv", 1, torch.float16, epilogue=cf.fuse(everything, last(1, 256, 1)))
         compiled(program(plan, device, "hopper_64x32"))
     print(compiler.compiled_count())
+
+
+def special_layers(target):
+    """The default choice for each kind of layer that has kernels of its own."""
+    device, families = getattr(devices, target), set()
+    layers = (
+        {"groups": 256, "stride": 1},
+        {"groups": 256, "first": True},
+        {"groups": 64, "stride": 1},
+        {"c": 3, "stride": 1},
+        {"k": 3, "stride": 1},
+        {"c": 3, "taps": 12, "stride": 12, "padding": 0},
+        {"taps": 1, "stride": 1, "padding": 0, "first": True},
+    )
+    for call in ("conv", "conv_backward_data", "conv_backward_weight"):
+        for options in layers:
+            chosen = program(layer(call, 2, torch.float16, **options), device)
+            compiled(chosen)
+            families.add(chosen.kernel.partition("_")[0])
+    print(*sorted(families))
 
 
 def pools(target):

@@ -73,16 +73,22 @@ def draw(
     layouts=None,
     groups=(1, 1, 2, 3),
     window=None,
+    tiled=False,
 ):
-    """`window` may replace the taps, strides and dilations, given the generator and the rank."""
+    """`window` may replace the taps, strides and dilations, given the generator and the rank.
+
+    With `tiled`, there is no padding, and the image is a whole number of filters long.
+    """
     rng = random.Random(seed)
     call, dtype, rank = call or rng.choice(CALLS), dtype or rng.choice(TYPES), rank or rng.randint(1, 3)
     groups, n, c, k = rng.choice(groups), rng.randint(1, 3), rng.choice(channels), rng.choice(channels)
     taps, stride, dilation = ([rng.randint(1, most) for _ in range(rank)] for most in (5 - rank, 3, 3))
     taps, stride, dilation = window(rng, rank) if window else (taps, stride, dilation)
     padding = [(rng.randint(0, 3), rng.randint(0, 3)) for _ in range(rank)]
+    padding = [(0, 0)] * rank if tiled else padding
     spans = [(f - 1) * d + 1 for f, d in zip(taps, dilation, strict=True)]
     size = [max(span - sum(pad), 1) + rng.randint(0, 24 // rank**2) for span, pad in zip(spans, padding, strict=True)]
+    size = [f * rng.choice((2, 4, 8)[: 4 - rank]) for f in taps] if tiled else size
     room = [i + sum(pad) - span for i, pad, span in zip(size, padding, spans, strict=True)]
     output = [r // s + 1 for r, s in zip(room, stride, strict=True)]
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}

@@ -4,11 +4,11 @@ import random
 
 import pytest
 import torch
-from problems import CALLS, FP8, assert_exact, draw, integers, last, scattered
+from problems import CALLS, FP8, Problem, assert_exact, draw, integers, last, scattered
 
 import convforge as cf
 
-WIDE = (8, 24, 32, 64, 72, 96, 128, 192, 264)
+WIDE = (3, 20, 8, 24, 32, 64, 72, 96, 128, 192, 264)
 HOPPER_TYPES = (torch.float16, torch.float16, torch.bfloat16, torch.bfloat16, torch.float32, torch.int8, *FP8)
 
 
@@ -40,15 +40,15 @@ def hooks(problem, device, seed):
     }
 
 
-def hopper_problem(seed):
+def hopper_problem(seed, ending="", channels=WIDE, calls=CALLS, **more):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    call, dtype = CALLS[seed % 4], HOPPER_TYPES[seed // 4 % (4 if seed % 4 == 3 else 8)]
+    call = calls[seed % len(calls)]
+    dtype = HOPPER_TYPES[seed // 4 % (4 if call == "conv_backward_weight" else 6 if ending else 8)]
     for attempt in range(100):
-        problem = draw(
-            seed * 100 + attempt, "cuda", call, dtype, channels=WIDE, arrangement="last" if seed % 3 else None
-        )
-        if problem.accepted("hopper"):
+        arrangement = "last" if seed % 5 < 3 else None
+        problem = draw(seed * 100 + attempt, "cuda", call, dtype, channels=channels, arrangement=arrangement, **more)
+        if any(name.endswith(ending) for name in problem.accepted("hopper")):
             return problem
     raise AssertionError("the Hopper family refused a hundred problems in a row")
 
@@ -78,6 +78,51 @@ def test_direct_takes_a_long_filter_in_chunks(seed, device):
     run_some_candidate(problem, "direct", seed)
 
 
+def accepted_by(family, seed, device, **more):
+    for attempt in range(100):
+        problem = draw(seed * 100 + attempt, device, CALLS[seed % 4], **more)
+        if problem.accepted(family):
+            return problem
+    raise AssertionError(f"{family} refused a hundred problems in a row")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_thin(seed, device):
+    problem = accepted_by("thin", seed, device, channels=(1, 3, 4, 24), groups=(1, 1, 2))
+    run_some_candidate(problem, "thin", seed, **hooks(problem, device, seed) if seed >= 28 else {})
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_thin_dy_leaves_a_nan_in_x_to_the_taps_that_read_it(dtype, device):
+    x, dy = last(integers((2, 20, 5, 6), dtype, device)), integers((2, 3, 5, 6), dtype, device)
+    x[1, 2, 0, 0] = torch.nan
+    problem = Problem("conv_backward_weight", (x, dy, (3, 20, 3, 3)), {"padding": 1})
+    assert problem.reference().isnan().sum() == 3 * 4
+    run_some_candidate(problem, "thin", 0)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_planar(seed, device):
+    def window(rng, rank):
+        return [[1] * rank] * 3
+
+    problem = accepted_by("planar", seed, device, channels=(3, 24, 72), arrangement="first", window=window, tiled=True)
+    # An operand or a sum that takes only one axis of the plane is refused.
+    fusions = (hooks(problem, device, attempt) for attempt in range(500))
+    more = next(each for each in fusions if problem.accepted("planar", **each)) if seed >= 12 else {}
+    run_some_candidate(problem, "planar", seed, **more)
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_patches(seed, device):
+    def window(rng, rank):
+        taps = [rng.choice((1, 2, 3, 9)[: 5 - rank]) for _ in range(rank)]
+        return taps, taps, [1] * rank
+
+    problem = accepted_by("patches", seed, device, channels=(1, 3, 16), groups=(1,), window=window, tiled=True)
+    run_some_candidate(problem, "patches", seed, **hooks(problem, device, seed) if seed >= 16 else {})
+
+
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_naive_with_groups_outermost(call, rank, device):
@@ -96,6 +141,25 @@ def test_cpu(seed, cpu):
 @pytest.mark.parametrize("seed", range(96))
 def test_hopper(seed):
     run_some_candidate(hopper_problem(seed), "hopper", seed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(32))
+def test_hopper_halo(seed):
+    problem = hopper_problem(seed, "_halo", channels=(16, 24, 32, 64, 96), calls=CALLS[:3])
+    more = hooks(problem, "cuda", seed) if seed % 4 == 3 else {}
+    names = [name for name in problem.accepted("hopper", **more) if "_halo" in name] or ["hopper"]
+    assert_exact(problem.plan(kernel=random.Random(seed).choice(names), **more)(), problem.reference(**more))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(32))
+def test_hopper_merges_groups_and_keeps_nan_in_its_own(seed):
+    problem = hopper_problem(seed, channels=(2, 4, 6, 8, 24), groups=(4, 8, 24))
+    image = problem.args[0]
+    if image.dtype in (torch.float16, torch.bfloat16, torch.float32) and seed % 8 < 4:
+        image[tuple(size // 2 for size in image.shape)] = torch.nan
+    run_some_candidate(problem, "hopper", seed)
 
 
 @pytest.mark.parametrize("family", ["portable", "naive"])

@@ -24,11 +24,19 @@ def families(kind: type, device: Device) -> tuple[Family, ...]:
             ElementwiseProblem: (cpu.elementwise_offers,),
         }
     else:
-        from . import direct, hopper, naive, pool, portable
+        from . import direct, hopper, naive, patches, planar, pool, portable, thin
         from .common import elementwise
 
         table = {
-            ConvProblem: (hopper.offers, direct.offers, portable.offers, naive.offers),
+            ConvProblem: (
+                hopper.offers,
+                direct.offers,
+                thin.offers,
+                planar.offers,
+                patches.offers,
+                portable.offers,
+                naive.offers,
+            ),
             PoolProblem: (pool.offers,),
             ElementwiseProblem: (elementwise.offers,),
         }

@@ -141,11 +141,10 @@ class Describer:
 
     def operand(self, slot: int, frame: Frame, prologue: Bound | None, transpose: bool = False) -> Operand:
         order = (0, 2, 1, *range(3, len(frame.sizes))) if transpose else range(len(frame.sizes))
-        tensor = self.strided(slot, frame, self.tensors[slot].stride()).permuted(order)
-        if prologue is None:
-            return Operand(tensor)
-        fused = self.fused(prologue, frame)
-        return Operand(tensor, replace(fused, operands=tuple(operand.permuted(order) for operand in fused.operands)))
+        operand = Operand(
+            self.strided(slot, frame, self.tensors[slot].stride()), prologue and self.fused(prologue, frame)
+        )
+        return operand.mapped(lambda tensor: tensor.permuted(order))
 
     def call(self, problem: Problem, kernel: str | None, *rest: Any) -> tuple[Call, bool]:
         """The call, and whether it may be kept for later requests with the same key."""

@@ -1,7 +1,8 @@
 """A convolution as kernels see it: `results = epilogue(sum(a * b))`."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -22,6 +23,9 @@ class Operand:
     @property
     def tensors(self) -> tuple[Strided, ...]:
         return self.prologue.operands if self.prologue else (self.tensor,)
+
+    def mapped(self, change: Callable[[Strided], Strided]) -> "Operand":
+        return Operand(change(self.tensor), self.prologue and self.prologue.mapped(change))
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,12 @@ class ConvProblem:
     epilogue: Fused
     results: tuple[Result, ...]
     tf32: bool
+
+    def mapped(self, change: Callable[[Strided], Strided]) -> "ConvProblem":
+        """With every tensor seen another way."""
+        results = tuple(replace(result, tensor=change(result.tensor)) for result in self.results)
+        a, b, epilogue = self.a.mapped(change), self.b.mapped(change), self.epilogue.mapped(change)
+        return replace(self, a=a, b=b, epilogue=epilogue, results=results)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -1,5 +1,6 @@
 """An element-wise function as a list of primitive operations, and its binding to a call's buffers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -59,6 +60,9 @@ class Fused:
     expression: Expression
     operands: tuple[Strided, ...] = ()
     scalars: tuple[Scalar, ...] = ()
+
+    def mapped(self, change: Callable[[Strided], Strided]) -> "Fused":
+        return Fused(self.expression, tuple(map(change, self.operands)), self.scalars)
 
 
 @dataclass(frozen=True)

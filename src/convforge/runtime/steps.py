@@ -36,8 +36,8 @@ class Bits:
 class TensorMap:
     """A TMA descriptor, outermost axis first.
 
-    The kernel is compiled for `block` alone. The `box` lives only in the descriptor, so any box with
-    as many rows as the block runs on the same binary.
+    The kernel is compiled for `block` alone. The `box` lives only in the descriptor, so any box runs on
+    the same binary, as long as the kernel has room for it and expects its bytes.
     """
 
     pointer: Pointer

@@ -56,9 +56,27 @@ class Sweep:
         return total * self.taps / len(sample)
 
 
-def sweeps(problem: ConvProblem) -> tuple[Sweep, ...]:
-    backward = problem.direction is Direction.BACKWARD_DATA
+def sweeps(problem: ConvProblem, backward: bool = False) -> tuple[Sweep, ...]:
+    """Over the output, or over the input going `backward`, as backward data always does."""
+    backward |= problem.direction is Direction.BACKWARD_DATA
     return (Sweep(problem.batch, problem.batch), *(Sweep.along(axis, backward) for axis in problem.window))
+
+
+@dataclass(frozen=True)
+class Halo:
+    """Along one axis, a box is read once with enough extra slabs for a run of taps.
+
+    That axis lies outermost in the tile, so each tap of the run is the same rows, moved by whole slabs.
+    """
+
+    axis: int  # among the sweeps
+    run: int
+    box: int
+    dilation: int
+
+    @property
+    def slabs(self) -> int:
+        return self.box + (self.run - 1) * self.dilation
 
 
 @dataclass(frozen=True)
@@ -68,6 +86,17 @@ class Cover:
     sweeps: tuple[Sweep, ...]
     box: tuple[int, ...]
     visits: float  # pairs of a box and a tap that are multiplied
+    halo: Halo | None = None
+
+    @property
+    def order(self) -> list[int]:
+        """Of the axes in a tile's rows, outermost first."""
+        return sorted(range(len(self.box)), key=lambda axis: self.halo is None or axis != self.halo.axis)
+
+    @property
+    def runs(self) -> list[int]:
+        """Taps that a step takes along each axis."""
+        return [self.halo.run if self.halo and axis == self.halo.axis else 1 for axis in range(len(self.box))]
 
     @property
     def phases(self) -> int:
@@ -86,23 +115,25 @@ class Cover:
         return any(sweep.length % box for sweep, box in zip(self.sweeps, self.box, strict=True))
 
     def axes(self) -> tuple[TapAxis, ...]:
-        phased = self.phases > 1
+        phased, order = self.phases > 1, self.order
         return tuple(
             TapAxis(
                 length=sweep.length,
                 source=sweep.source,
                 log_box=box.bit_length() - 1,
+                low_bit=sum(self.box[inner].bit_length() - 1 for inner in order[order.index(i) + 1 :]),
+                reach=(box - 1) * sweep.step + (run - 1) * sweep.dilation,
                 boxes=divisor(sweep.boxes(box)),
-                taps=sweep.taps,
+                taps=sweep.taps // run,
                 step=sweep.step,
-                move=divisor(sweep.dilation * sweep.period // sweep.phases),
+                move=divisor(run * sweep.dilation * sweep.period // sweep.phases),
                 shift=sweep.shift,
                 first_tap=sweep.taps - 1 if sweep.reversed else 0,
-                tap_step=-sweep.period if sweep.reversed else 1,
+                tap_step=run * (-sweep.period if sweep.reversed else 1),
                 phases=divisor(sweep.phases) if phased else None,
                 period=divisor(sweep.period) if phased else None,
             )
-            for sweep, box in zip(self.sweeps, self.box, strict=True)
+            for i, (sweep, box, run) in enumerate(zip(self.sweeps, self.box, self.runs, strict=True))
         )
 
     def schedule(self, groups: int, columns: int, wave: int) -> Schedule:
@@ -117,11 +148,20 @@ class Cover:
 
 
 @functools.lru_cache(maxsize=256)
-def _best(sweeps: tuple[Sweep, ...], pixels: int, reach: int, skips: bool, line: int, per_image: bool) -> Cover:
+def _best(
+    sweeps: tuple[Sweep, ...],
+    pixels: int,
+    reach: int,
+    skips: bool,
+    line: int,
+    per_image: bool,
+    halo: Halo | None = None,
+) -> Cover:
     options = []
-    for sweep in sweeps:
+    for i, sweep in enumerate(sweeps):
         pitch = max(sweep.step, sweep.phases)
         sizes = [1 << n for n in range(pixels.bit_length()) if n == 0 or pitch << n <= reach]
+        sizes = [halo.box] if halo and i == halo.axis else sizes
         options.append({box: (sweep.visits(box), sweep.boxes(box) * sweep.phases) for box in sizes})
     taps = math.prod(sweep.taps / sweep.phases for sweep in sweeps)
 
@@ -138,12 +178,17 @@ def _best(sweeps: tuple[Sweep, ...], pixels: int, reach: int, skips: bool, line:
         if per_image and images > 1:
             cost *= 4
         if best is None or cost < best[0]:
-            best = cost, Cover(sweeps, box, visits if skips else boxes * taps)
+            best = cost, Cover(sweeps, box, visits if skips else boxes * taps, halo)
     assert best is not None
     return best[1]
 
 
-def cover(problem: ConvProblem, pixels: int, reach: int = 2**30) -> Cover:
+def row_cover(sweeps: tuple[Sweep, ...], pixels: int) -> Cover:
+    """For an operand that is gathered: a warp's pixels should be neighbours."""
+    return _best(sweeps, pixels, 2**30, False, 32, False)
+
+
+def cover(problem: ConvProblem, pixels: int, reach: int = 2**30, halo: Halo | None = None) -> Cover:
     """The box of `pixels` that needs the fewest steps. `reach` bounds its extent in memory along any axis."""
     if problem.direction is Direction.BACKWARD_WEIGHT:
         return _best(sweeps(problem), pixels, reach, False, 1, False)
@@ -151,4 +196,4 @@ def cover(problem: ConvProblem, pixels: int, reach: int = 2**30) -> Cover:
     lines = [32 // r.tensor.dtype.itemsize for r in problem.results if not r.summed and r.tensor.strides[-1] == 1]
     # A sum over each image can be taken inside the tile only if the box stays in one image.
     per_image = any(1 not in r.summed and set(range(3, len(problem.sizes))) <= set(r.summed) for r in problem.results)
-    return _best(sweeps(problem), pixels, reach, True, max(lines, default=1), per_image)
+    return _best(sweeps(problem), pixels, reach, True, max(lines, default=1), per_image, halo)

@@ -1,7 +1,9 @@
 """A pass before the main kernel that does what it cannot: a prologue, a change of layout, or padding
 that repeats the input. One pass does all three, and its copy is no larger than the padded operand."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -9,17 +11,27 @@ import torch
 from ...problem.conv import ConvProblem, Operand
 from ...problem.expression import ElementwiseProblem, Expression, Fused, Result
 from ...problem.geometry import Direction
-from ...problem.strided import VECTOR_BYTES
+from ...problem.strided import VECTOR_BYTES, Strided
 from ...problem.window import Window
-from ..family import Recipe
+from ...runtime.device import Device
+from ..family import Offer, Recipe, Refusal
 from . import elementwise
 from .arguments import CHANNELS
 
+_BYTES_PER_SECOND = 2.1e10  # that one processor moves
 _RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def repeats_input(problem: ConvProblem) -> bool:
     return any(axis.mode != "zeros" for axis in problem.window)
+
+
+def copying(operand: Operand, target: Strided) -> ElementwiseProblem:
+    if operand.prologue is not None:
+        return ElementwiseProblem(target.sizes, operand.prologue, (Result(target),))
+    raw = _RAW[target.dtype.itemsize]  # move the bits untouched
+    function = Fused(Expression.identity(raw), (replace(operand.tensor, dtype=raw),))
+    return ElementwiseProblem(target.sizes, function, (Result(replace(target, dtype=raw)),))
 
 
 def stage(
@@ -29,13 +41,8 @@ def stage(
     source = operand.tensor
     borders = {3 + i: axis for i, axis in enumerate(window) if axis.mode != "zeros"}
     sizes = tuple(borders[i].reach if i in borders else size for i, size in enumerate(source.sizes))
-    copy = target = recipe.scratch(source.dtype, sizes, order, VECTOR_BYTES // source.dtype.itemsize if pitched else 1)
-    function = operand.prologue
-    if function is None:  # move the bits untouched
-        raw = _RAW[source.dtype.itemsize]
-        function, target = Fused(Expression.identity(raw), (replace(source, dtype=raw),)), replace(copy, dtype=raw)
-    label = "prologue" if operand.prologue else "repack"
-    elementwise.launch(recipe, ElementwiseProblem(sizes, function, (Result(target),)), label, borders, order[-1])
+    copy = recipe.scratch(source.dtype, sizes, order, VECTOR_BYTES // source.dtype.itemsize if pitched else 1)
+    elementwise.launch(recipe, copying(operand, copy), "prologue" if operand.prologue else "repack", borders, order[-1])
     return Operand(copy)
 
 
@@ -50,3 +57,40 @@ def staged(recipe: Recipe, problem: ConvProblem, a: bool, b: bool, pitched: bool
         order = image_order if problem.direction is Direction.BACKWARD_WEIGHT else (0, 1, *spatial, CHANNELS)
         problem = replace(problem, b=stage(recipe, problem.b, order, pitched=pitched))
     return problem
+
+
+def scattered(result: Result) -> bool:
+    """Whether a kernel whose threads run along the channels would store it an element at a time."""
+    return not result.summed and result.tensor.sizes[CHANNELS] >= 8 and result.tensor.strides[CHANNELS] != 1
+
+
+@contextmanager
+def detoured(recipe: Recipe, problem: ConvProblem, wanted: bool) -> Iterator[ConvProblem]:
+    """The problem with channels-last scratch for its scattered results, which are put in place on leaving the block."""
+    spatial, weight = range(3, len(problem.sizes)), problem.direction is Direction.BACKWARD_WEIGHT
+    order = (0, 1, *spatial, CHANNELS) if weight else (1, *spatial, 0, CHANNELS)
+    results = tuple(
+        Result(recipe.scratch(result.tensor.dtype, problem.sizes, order)) if wanted and scattered(result) else result
+        for result in problem.results
+    )
+    yield replace(problem, results=results)
+    for made, result in zip(results, problem.results, strict=True):
+        if made is not result:
+            elementwise.launch(recipe, copying(Operand(made.tensor), result.tensor), "repack", steady=CHANNELS)
+
+
+def with_passes(
+    replies: Sequence[Offer | Refusal], problem: ConvProblem, device: Device, a: bool, b: bool
+) -> list[Offer | Refusal]:
+    """Adds to each estimate the staging of the chosen images, and the detour of scattered ones."""
+    weight, strides = problem.direction is Direction.BACKWARD_WEIGHT, math.prod(axis.stride for axis in problem.window)
+    spreads = problem.direction is Direction.BACKWARD_DATA
+    moved = a * problem.depth * (1 if spreads else strides) + (b and weight) * problem.sizes[1]
+    moved += 0 if weight else sum(map(scattered, problem.results)) * problem.columns * (strides if spreads else 1)
+    rate = 2 * problem.groups * moved * problem.dtype.itemsize / _BYTES_PER_SECOND / device.processors
+    return [
+        replace(each, seconds=each.seconds + rate * problem.pixels, rate=each.rate + rate)
+        if isinstance(each, Offer)
+        else each
+        for each in replies
+    ]

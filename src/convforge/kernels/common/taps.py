@@ -18,6 +18,8 @@ class TapAxis(NamedTuple):
     length: Any  # of the axis that boxes cover
     source: Any  # length of the operand
     log_box: Any
+    low_bit: Any  # of a tile's row number, where its place along this axis begins
+    reach: Any  # operand positions from the first that a box reads to the last
     boxes: Divisor  # in one phase
     taps: Any
     step: Any  # operand positions between neighbours in a box
@@ -85,7 +87,7 @@ def _span(axis: TapAxis, box: tl.tensor, phase: tl.tensor) -> Span:
         first, number = origin * pitch + residue, box * pitch + residue
         tap = axis.first_tap - start
         count = tl.where(unreached == 0, divide(axis.taps - start + axis.period.value - 1, axis.period)[0], 0)
-    skipped = _taps_to_reach(-source - ((axis.step << axis.log_box) - axis.step), axis)
+    skipped = _taps_to_reach(-source - axis.reach, axis)
     count = tl.maximum(tl.minimum(count, _taps_to_reach(axis.source - source, axis)) - skipped, 0)
     return Span(first, pitch, source + skipped * axis.move.value, tap + skipped * axis.tap_step, count, number)
 
@@ -127,10 +129,9 @@ def count_taps(tile: Tile) -> tl.tensor:
 def box_offsets(axes: tl.tuple, rows: tl.tensor) -> tl.tuple:
     """Where each row of a tile lies in its box."""
     offsets = ()
-    for i in tl.static_range(len(axes) - 1, 0, -1):
-        offsets = (rows & ((1 << axes[i].log_box) - 1),) + offsets
-        rows >>= axes[i].log_box
-    return (rows,) + offsets
+    for i in tl.static_range(len(axes)):
+        offsets += ((rows >> axes[i].low_bit) & ((1 << axes[i].log_box) - 1),)
+    return offsets
 
 
 @triton.jit

@@ -62,7 +62,7 @@ def _visit(walk: Walk, result: tl.tensor, chunk: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _near(origin: tl.tuple, OFFSETS: tl.constexpr, lengths: tl.tuple) -> tl.tuple:
+def _near(origin: tl.tuple, OFFSETS: tl.tuple, lengths: tl.tuple) -> tl.tuple:
     """The index that lies at spatial `OFFSETS` from `origin`, and its `inside`."""
     zero = tl.cast(0, tl.int32)
     offsets, inside = (zero, zero, zero), (True, True, True)
@@ -73,7 +73,7 @@ def _near(origin: tl.tuple, OFFSETS: tl.constexpr, lengths: tl.tuple) -> tl.tupl
 
 
 @triton.jit
-def _read_all(job: Job, factor: Hook, origin: tl.tuple, OFFSETS: tl.constexpr, lengths: tl.tuple) -> tl.tuple:
+def _read_all(job: Job, factor: Hook, origin: tl.tuple, OFFSETS: tl.tuple, lengths: tl.tuple) -> tl.tuple:
     values = ()
     for i in tl.static_range(len(OFFSETS)):
         index, inside = _near(origin, OFFSETS[i], lengths)
@@ -91,7 +91,7 @@ def _zeros(job: Job, like: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _deliver(
-    job: Job, totals: tl.tuple, origin: tl.tuple, blocks: tl.tuple, live: tl.tensor, RESULTS: tl.constexpr
+    job: Job, totals: tl.tuple, origin: tl.tuple, blocks: tl.tuple, live: tl.tensor, RESULTS: tl.tuple
 ) -> None:
     """A sum over the patched axes leaves as one value for the patch."""
     sums = ()
@@ -115,10 +115,10 @@ def _deliver(
 def direct_taps(
     job: Job,
     depth: tl.tensor,
-    RESULTS: tl.constexpr,
-    TAPS: tl.constexpr,
-    SOURCES: tl.constexpr,
-    PRODUCTS: tl.constexpr,
+    RESULTS: tl.tuple,
+    TAPS: tl.tuple,
+    SOURCES: tl.tuple,
+    PRODUCTS: tl.tuple,
     CHUNKS: tl.constexpr,
     RAGGED: tl.constexpr,
     LANES: tl.constexpr,
@@ -162,10 +162,10 @@ def direct_weight(
     patches: tl.tensor,
     patch_counts: tl.tuple,
     patch_digit_of: tl.tuple,
-    RESULTS: tl.constexpr,
-    TAPS: tl.constexpr,
-    SOURCES: tl.constexpr,
-    PRODUCTS: tl.constexpr,
+    RESULTS: tl.tuple,
+    TAPS: tl.tuple,
+    SOURCES: tl.tuple,
+    PRODUCTS: tl.tuple,
     LANES: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:

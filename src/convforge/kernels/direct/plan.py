@@ -122,7 +122,9 @@ def build_taps(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
         chunks = math.prod(walk.chunks for walk in shape.walks)
         ragged = any(walk.filter % walk.chunk for walk in shape.walks)
         depth = tl.constexpr(1) if problem.depth == 1 else problem.depth
-        _launch(recipe, shape, direct_taps, job, depth, *map(tl.constexpr, (*stencil(shape.walks), chunks, ragged)))
+        _launch(
+            recipe, shape, direct_taps, job, depth, *map_leaves(tl.constexpr, (*stencil(shape.walks), chunks, ragged))
+        )
 
 
 def patches(problem: ConvProblem, shape: Shape) -> list[int]:
@@ -158,5 +160,5 @@ def build_weight(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
         tuple(arguments.divisor(counts[digit]) for digit in walk_order),
         tuple(tl.constexpr(walk_order.index(digit)) for digit in range(len(counts))),
     )
-    _launch(recipe, shape, direct_weight, job, *args, *map(tl.constexpr, stencil(shape.walks)))
+    _launch(recipe, shape, direct_weight, job, *args, *map_leaves(tl.constexpr, stencil(shape.walks)))
     add_up(recipe, partial, slices, in_memory, ElementwiseProblem(problem.sizes, problem.epilogue, problem.results))

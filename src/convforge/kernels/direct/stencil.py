@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ...problem.window import Axis
 from ..family import cdiv
 
-_MAX_CHUNK = 32
+_MAX_CHUNK = 16
 
 
 class Walk(NamedTuple):
@@ -51,7 +51,7 @@ def walk(axis: Axis, backward: bool, patch: int, unrolled: bool) -> Walk:
     whole = axis.stride if backward else 1
     chunk = axis.filter if unrolled else 1
     if chunk > _MAX_CHUNK:
-        chunk = cdiv(cdiv(chunk, cdiv(chunk, _MAX_CHUNK // 2)), whole) * whole
+        chunk = cdiv(cdiv(chunk, cdiv(chunk, _MAX_CHUNK)), whole) * whole
     # Results a dilation apart share their sources.
     spacing = axis.dilation if axis.stride == 1 and patch > 1 else 1
     kind = "backward" if backward else "forward"

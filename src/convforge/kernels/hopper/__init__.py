@@ -9,8 +9,9 @@ import triton
 from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
 from ...runtime.device import Device
+from ..common.staging import with_passes
 from ..family import Offer, Refusal
-from .maps import MAX_STEP
+from .maps import MAX_STEP, needs_staging
 
 # Gluon is experimental and we pass its parameters ourselves, so only known releases are trusted.
 _TRITON_RELEASES = ("3.6", "3.7", "3.8")
@@ -41,5 +42,7 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     from . import tap_plan, tiles, weight_plan  # Gluon cannot be imported everywhere
 
     if problem.direction is Direction.BACKWARD_WEIGHT:
-        return [weight_plan.offer(problem, device, shape) for shape in tiles.WEIGHT_SHAPES]
-    return [tap_plan.offer(problem, device, shape) for shape in tiles.TAP_SHAPES]
+        replies = [weight_plan.offer(problem, device, shape) for shape in tiles.WEIGHT_SHAPES]
+    else:
+        replies = [tap_plan.offer(problem, device, shape) for shape in tiles.TAP_SHAPES]
+    return with_passes(replies, problem, device, *needs_staging(problem))

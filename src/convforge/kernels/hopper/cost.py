@@ -32,7 +32,7 @@ class Step:
     depth_bytes: int  # of the summed axis
     rows: float  # that TMA moves
     ragged_rows: float
-    copies: int
+    copies: float  # by each producer
     promotes: bool = False
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -10,6 +11,7 @@ from ...problem.geometry import Direction
 from ...problem.strided import VECTOR_BYTES, Strided
 from ...runtime.steps import Pointer, TensorMap
 from ..common.arguments import CHANNELS
+from ..common.boxes import Cover
 
 MAX_STEP = 8  # the longest traversal stride
 MAX_BOX = 256  # a box's extent in memory, along any axis
@@ -78,11 +80,25 @@ def _map(
     )
 
 
-def image(tensor: Strided, box: Sequence[int], steps: Sequence[int], channels: int, tf32: bool = False) -> TensorMap:
-    """Copies a box of pixels, `steps` apart, by `channels`."""
+def image(
+    tensor: Strided, cover: Cover, steps: Sequence[int], channels: int, tf32: bool = False, clipped: bool = False
+) -> TensorMap:
+    """Copies a box of pixels, `steps` apart, by `channels`. A `clipped` box stays in its group."""
     groups, _, depth, *_ = tensor.sizes
-    axes = [(tensor.sizes[axis], tensor.strides[axis]) for axis in (1, *range(3, len(tensor.sizes)))]
-    return _map(tensor, [*axes, (groups * depth, 1)], (*box, channels), (*steps, 1), tf32)
+    inner = (1, *range(3, len(tensor.sizes)))
+    axes = [(tensor.sizes[inner[i]], tensor.strides[inner[i]]) for i in cover.order]
+    axes += [(groups, tensor.strides[0]), (depth, 1)] if clipped else [(groups * depth, 1)]
+    box, steps = ([each[i] for i in cover.order] + [1] * clipped for each in (cover.box, steps))
+    return _map(tensor, axes, (*box, channels), (*steps, 1), tf32)
+
+
+def source(tensor: Strided, cover: Cover, channels: int, tf32: bool = False) -> TensorMap:
+    """Copies what a box reads at one step."""
+    plain = image(tensor, cover, [sweep.step for sweep in cover.sweeps], channels, tf32)
+    if cover.halo is None:
+        return plain
+    slab = (*plain.block[:-2], plain.block[-2] // cover.halo.box, channels)
+    return replace(plain, box=(cover.halo.slabs, *plain.box[1:]), block=slab)
 
 
 def filters(tensor: Strided, width: int, depth: int, tf32: bool) -> TensorMap:

@@ -15,7 +15,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ...runtime.gluon import sync_warps
+from ...runtime.gluon import rows_from, sync_warps
 from ..common.access import await_inputs
 
 
@@ -35,12 +35,17 @@ class Config(NamedTuple):
     consumers: Any
     consumer_registers: Any
     producer_registers: Any
+    producers: Any  # warps, which take the steps in turn
+    run: Any  # multiplies in one step: each with a `b` of its own, and `a` moved on by `shift` slabs
+    shift: Any
+    slabs: Any  # of `a` in one slot
+    slab_rows: Any
     slice_width: Any  # columns that the epilogue takes at a time
 
 
 class Stages(NamedTuple):
     locate: Any  # (job, number, config) -> the work item and its steps
-    load: Any  # (job, item, ring, step, config) -> step: issue the item's copies
+    load: Any  # (job, item, ring, step, producer, config) -> step: issue that producer's copies for the item
     begin: Any  # (job, item, own, config), before the multiplies; or None
     inspect: Any  # (job, item, j, ring, slot, config), before multiply j; or None
     finish: Any  # (job, item, slices, own, lap, config)
@@ -111,11 +116,11 @@ def _waves(items: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _produce(S: Stages, job: gl.tuple, ring: Ring, C: Config) -> None:
+def _produce(S: Stages, job: gl.tuple, ring: Ring, me: gl.constexpr, C: Config) -> None:
     step = 0
     for wave in range(_waves(job.items)):
         item, _ = S.locate(job, wave * gl.num_programs(0) + _position(wave), C)
-        step = S.load(job, item, ring, step, C)
+        step = S.load(job, item, ring, step, me, C)
 
 
 @gluon.jit
@@ -134,8 +139,10 @@ def _zeros(ring: Ring, C: Config) -> gl.tuple:
 
 
 @gluon.jit
-def _operands(ring: Ring, slot: gl.tensor, piece: gl.constexpr, C: Config) -> gl.tuple:
-    a, b = ring.a.index(slot), ring.b[piece].index(slot)
+def _operands(ring: Ring, slot: gl.tensor, tap: gl.constexpr, piece: gl.constexpr, C: Config) -> gl.tuple:
+    a, b = ring.a.index(slot * C.slabs + tap * C.shift), ring.b[piece].index(slot * C.run + tap)
+    if C.run > 1:
+        a = rows_from(a, C.m)
     return a.permute((1, 0)) if C.a_transposed else a, b if C.b_transposed else b.permute((1, 0))
 
 
@@ -159,8 +166,11 @@ def _issue(S: Stages, work: gl.tuple, j: gl.tensor, ring: Ring, step: gl.tensor,
         S.inspect(work[0], work[1], j, ring, slot, C)
     issued = ()
     for i in gl.static_range(len(C.widths)):
-        a, b = _operands(ring, slot, i, C)
-        issued += (hopper.warpgroup_mma(a, b, onto[i], use_acc=not C.promotes, is_async=True),)
+        total = onto[i]
+        for tap in gl.static_range(C.run):
+            a, b = _operands(ring, slot, tap, i, C)
+            total = hopper.warpgroup_mma(a, b, total, use_acc=not C.promotes, is_async=True)
+        issued += (total,)
     return issued
 
 
@@ -187,7 +197,7 @@ def _multiply(
         _pass_turn(next_turn, C)
     elif steps > 0:  # if zeros could reach the last wait past an empty loop, ptxas would serialise every wgmma
         for j in range(steps):
-            sums = _settle(_issue(S, work, j, ring, first + j, sums, C), len(C.widths))
+            sums = _settle(_issue(S, work, j, ring, first + j, sums, C), len(C.widths) * C.run)
             _release(ring, first + j - 1, j > 0, C)
         _pass_turn(next_turn, C)
         sums = _settle(sums, 0)
@@ -234,11 +244,13 @@ def _consume(
 @gluon.jit
 def run(S: Stages, job: gl.tuple, a: tma.tensor_descriptor, b: gl.tuple, own: gl.tuple, C: Config) -> None:
     """`a` and `b` are tensor maps that show the operands' formats. `own` has an entry for each consumer."""
-    a_ring = matrices(a, C.stages, C.k if C.a_transposed else C.m, C.m if C.a_transposed else C.k)
+    a_ring = matrices(a, C.stages * C.slabs, C.k if C.a_transposed else C.slab_rows, C.m if C.a_transposed else C.k)
     b_ring = ()
     for i in gl.static_range(len(C.widths)):
         b_ring += (
-            matrices(b[i], C.stages, C.k if C.b_transposed else C.widths[i], C.widths[i] if C.b_transposed else C.k),
+            matrices(
+                b[i], C.stages * C.run, C.k if C.b_transposed else C.widths[i], C.widths[i] if C.b_transposed else C.k
+            ),
         )
     ring = Ring(a_ring, b_ring, barriers(C.stages), barriers(C.stages))
     turn = barriers(2)
@@ -248,14 +260,27 @@ def run(S: Stages, job: gl.tuple, a: tma.tensor_descriptor, b: gl.tuple, own: gl
             [
                 (_consume, (S, job, own[0], ring, turn, gl.constexpr(0), C)),
                 (_consume, (S, job, own[1], ring, turn, gl.constexpr(1), C)),
-                (_produce, (S, job, ring, C)),
+                (_produce, (S, job, ring, gl.constexpr(0), C)),
             ],
             [4, 1],
             [C.consumer_registers, C.producer_registers],
         )
+    elif C.producers == 2:
+        gl.warp_specialize(
+            [
+                (_consume, (S, job, own[0], ring, turn, gl.constexpr(0), C)),
+                (_produce, (S, job, ring, gl.constexpr(0), C)),
+                (_produce, (S, job, ring, gl.constexpr(1), C)),
+            ],
+            [1, 1],
+            [C.producer_registers, C.producer_registers],
+        )
     else:
         gl.warp_specialize(
-            [(_consume, (S, job, own[0], ring, turn, gl.constexpr(0), C)), (_produce, (S, job, ring, C))],
+            [
+                (_consume, (S, job, own[0], ring, turn, gl.constexpr(0), C)),
+                (_produce, (S, job, ring, gl.constexpr(0), C)),
+            ],
             [1],
             [C.producer_registers],
         )

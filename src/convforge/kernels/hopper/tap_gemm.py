@@ -16,6 +16,7 @@ from ...runtime.gluon import as_box, sync_warps
 from ..common import taps
 from ..common.access import Hook, evaluate, store
 from ..common.formats import encode
+from ..common.terms import repaired
 from . import pipeline
 from .pipeline import Config, Ring, Stages
 
@@ -32,6 +33,9 @@ class TapJob(NamedTuple):
     targets: Any  # None for the result that leaves through `output`
     output: Any  # a tensor map, or None
     residual: Any  # a tensor map for the epilogue's operand that is None; it lands in the staging buffers
+    halo: Any  # constant: the axis of the box's halo, which its tensor maps have first; or None
+    run_step: Any  # along the filter map's tap axis, between the taps of a run
+    exact: Any  # `Terms`, where a tile multiplies other groups by zeros; or None
     staged: Any  # constant: slices that the staging buffers hold
 
 
@@ -44,6 +48,13 @@ class Staging(NamedTuple):
 def _locate(job: TapJob, number: gl.tensor, C: Config) -> gl.tuple:
     tile = taps.locate(job.schedule, number)
     return tile, taps.count_taps(tile) * ((job.depth + C.k - 1) // C.k)
+
+
+@gluon.jit
+def _in_map_order(job: TapJob, corner: gl.tuple) -> gl.tuple:
+    if job.halo is not None:
+        corner = (corner[job.halo],) + corner[: job.halo] + corner[job.halo + 1 :]
+    return corner
 
 
 @gluon.jit
@@ -66,20 +77,21 @@ def _load_taps(
             step = _load_taps(job, tile, corner + (at,), tap + own, channel, ring, step, C)
     else:
         slot, ready = pipeline.acquire(ring, step, C)
-        corner += (tile.group * job.depth + channel,)
-        tma.async_copy_global_to_shared(job.source, corner, ready, as_box(ring.a.index(slot), job.source))
-        column = tile.column * C.n
-        for piece in gl.static_range(len(C.widths)):
-            where = (tile.group, tap, channel, column) if C.b_transposed else (tile.group, tap, column, channel)
-            buffer = as_box(ring.b[piece].index(slot), job.filters[piece])
-            tma.async_copy_global_to_shared(job.filters[piece], where, ready, buffer)
-            column += C.widths[piece]
+        corner = _in_map_order(job, corner) + (tile.group * job.depth + channel,)
+        tma.async_copy_global_to_shared(job.source, corner, ready, as_box(ring.a.index(slot * C.slabs), job.source))
+        for j in gl.static_range(C.run):
+            column, own = tile.column * C.n, tap + j * job.run_step
+            for piece in gl.static_range(len(C.widths)):
+                where = (tile.group, own, channel, column) if C.b_transposed else (tile.group, own, column, channel)
+                buffer = as_box(ring.b[piece].index(slot * C.run + j), job.filters[piece])
+                tma.async_copy_global_to_shared(job.filters[piece], where, ready, buffer)
+                column += C.widths[piece]
         step += 1
     return step
 
 
 @gluon.jit
-def _load(job: TapJob, tile: taps.Tile, ring: Ring, step: gl.tensor, C: Config) -> gl.tensor:
+def _load(job: TapJob, tile: taps.Tile, ring: Ring, step: gl.tensor, me: gl.constexpr, C: Config) -> gl.tensor:
     # Channels outermost: all taps then read a block of channels while it is still in L2.
     for channel in range(0, job.depth, C.k):
         step = _load_taps(job, tile, (tile.spans[0].source,), gl.to_tensor(0), channel, ring, step, C)
@@ -88,7 +100,9 @@ def _load(job: TapJob, tile: taps.Tile, ring: Ring, step: gl.tensor, C: Config) 
 
 @gluon.jit
 def _corner(job: TapJob, tile: taps.Tile, column: gl.tensor) -> gl.tuple:
-    return [span.first for span in tile.spans] + (tile.group * job.width + column,)
+    pixel = _in_map_order(job, [span.first for span in tile.spans])
+    clipped: gl.constexpr = len(job.output.block_shape) == len(pixel) + 2
+    return pixel + ((tile.group, column) if clipped else (tile.group * job.width + column,))
 
 
 @gluon.jit
@@ -111,6 +125,8 @@ def _finish_slice(job: TapJob, tile: taps.Tile, value: gl.tensor, i: gl.constexp
     rows = gl.arange(0, C.m, gl.SliceLayout(1, layout))[:, None]
     columns = number * C.slice_width + gl.arange(0, C.slice_width, gl.SliceLayout(0, layout))[None, :]
     index, inside, numbers = taps.place(job.schedule.axes, tile, rows, columns, job.width, number)
+    if job.exact is not None:
+        value = repaired(job.exact, value, index, inside)
     residual = own.buffers.index(i).load(layout) if job.residual is not None else value
     results = evaluate(job.epilogue, (value,), index, inside, residual)
     for r in gl.static_range(len(job.targets)):

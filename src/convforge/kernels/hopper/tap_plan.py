@@ -1,37 +1,57 @@
 """Fit a forward or backward-data problem to `tap_gemm`."""
 
 import functools
+import math
 from dataclasses import dataclass, replace
 
 import triton.language as tl
 
 from ...problem import dtypes
 from ...problem.conv import ConvProblem
+from ...problem.geometry import Direction
 from ...runtime.device import Device
+from ...runtime.gluon import HAS_ROWS_FROM
 from ...runtime.steps import Launch
 from ..common import arguments, boxes
-from ..common.staging import staged
+from ..common.boxes import Halo
+from ..common.staging import detoured, staged
 from ..common.sums import routed
-from ..family import Offer, Recipe, Refusal, cdiv
-from . import cost, maps, tiles
+from ..common.terms import terms
+from ..family import Offer, Recipe, Refusal, cdiv, next_power_of_2
+from . import cost, groups, maps, tiles
 from .tap_gemm import TapJob, tap_gemm
 from .tiles import Shape
 
 _STAGING_BYTES = 32 << 10  # for each consumer; more would cost the largest tiles their fourth stage
 _MIN_STAGES = 3
 _MAX_FP8_ACCUMULATORS = 96
+_MAX_RUN = 8
+_SHORT_SUM = 640
+_SWIZZLE_ROWS = 8  # a matrix must start on a whole swizzle pattern
 
 
 def _depth_bytes(problem: ConvProblem, shape: Shape) -> int:
     """Of one step: a 128-byte swizzle row, unless a shorter one wastes less of the channels."""
     depth = problem.depth * problem.dtype.itemsize
-    if (
-        shape.m * shape.n <= 64 * 64 and depth % 256 == 0 and problem.dtype not in dtypes.FP8
-    ):  # so small a step would be all barrier
+    tiny = shape.m * shape.n <= 64 * 64 and not shape.halo and problem.dtype not in dtypes.FP8
+    if tiny and depth % 256 == 0:  # so small a step would be all barrier
         return 256
-    if depth <= 32 or (problem.groups > 1 and depth % 64):
-        return 32
-    return 64 if cdiv(depth, 64) % 2 and (depth < 512 or problem.groups > 1) else 128
+    return 32 if depth <= 32 else 64 if cdiv(depth, 64) % 2 and depth < 512 else 128
+
+
+def _halo(problem: ConvProblem, shape: Shape, device: Device) -> Halo | None:
+    """The longest run of taps that leaves the ring enough stages. Among equals, the last axis stays innermost."""
+    sweeps, k, found = boxes.sweeps(problem), _depth_bytes(problem, shape) // problem.dtype.itemsize, []
+    with detoured(Recipe(device), problem, _detours(problem, shape)) as final:
+        shared_bytes = device.shared_bytes
+    for axis, sweep in enumerate(sweeps):
+        for run in range(2, _MAX_RUN + 1) if sweep.step == sweep.phases == 1 else ():
+            halo = Halo(axis, run, max(next_power_of_2(2 * (run - 1) * sweep.dilation), 8), sweep.dilation)
+            if sweep.taps % run == 0 and shape.m >= _SWIZZLE_ROWS * halo.box:
+                one_stage = tiles.stage_bytes(problem, shape, k, halo)
+                room = shared_bytes - _exit(final, shape, one_stage, shared_bytes).bytes
+                found += [halo] * (tiles.stages(room, one_stage) >= _MIN_STAGES)
+    return max(found, key=lambda halo: (halo.run, halo.axis == len(sweeps) - 2), default=None)
 
 
 @dataclass(frozen=True)
@@ -45,10 +65,14 @@ class Exit:
     bytes: int
 
 
+def _ends_inside_a_slice(problem: ConvProblem) -> bool:
+    return problem.groups > 1 and problem.columns % 32 != 0
+
+
 def _exit(problem: ConvProblem, shape: Shape, ring_bytes: int, shared_bytes: int) -> Exit:
     width = min(64, *shape.widths)
     results = [(i, r.tensor) for i, r in enumerate(problem.results) if not r.summed and maps.writes_image(r.tensor)]
-    if not results or (problem.groups > 1 and problem.columns % 32):
+    if not results or (_ends_inside_a_slice(problem) and len(problem.window) == 3):  # no axis is left for the groups
         return Exit(width, None, None, 1, 0)
     result, tensor = results[0]
     if tensor.dtype.itemsize == 4 or (problem.groups > 1 and problem.columns % width):
@@ -62,13 +86,30 @@ def _exit(problem: ConvProblem, shape: Shape, ring_bytes: int, shared_bytes: int
     return Exit(width, result, None, count, count * slice_bytes)
 
 
-def _build(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
-    device = recipe.device
-    problem = staged(recipe, problem, *maps.needs_staging(problem))
-    a, b = problem.a.tensor, problem.b.tensor
+def _detours(problem: ConvProblem, shape: Shape) -> bool:
+    """Scattered stores hide behind a long sum, unless phases interleave them or their addresses would spill."""
+    interleaved = problem.direction is Direction.BACKWARD_DATA and problem.window[-1].stride > 1
+    return interleaved or shape.accumulators > 128 or problem.depth * problem.taps <= _SHORT_SUM
+
+
+def _build(recipe: Recipe, given: ConvProblem, merged: int, shape: Shape, halo: Halo | None) -> None:
+    problem = groups.taps(given, merged)
     k = _depth_bytes(problem, shape) // problem.dtype.itemsize
-    way = _exit(problem, shape, tiles.stage_bytes(problem, shape, k), device.shared_bytes)
-    cover = boxes.cover(problem, shape.m, maps.MAX_BOX)
+    mixes = merged > 1 or (problem.groups > 1 and problem.depth % k != 0)  # a step reads other groups' channels
+    if mixes:
+        problem = replace(problem, b=groups.block_diagonal(recipe, given.b, merged, k))
+    problem = staged(recipe, problem, *maps.needs_staging(problem))
+    with detoured(recipe, problem, _detours(problem, shape)) as problem:
+        _launch(recipe, problem, shape, halo, (given.depth, given.columns) if mixes else None)
+
+
+def _launch(
+    recipe: Recipe, problem: ConvProblem, shape: Shape, halo: Halo | None, blocks: tuple[int, int] | None
+) -> None:
+    device, k = recipe.device, _depth_bytes(problem, shape) // problem.dtype.itemsize
+    a, b = problem.a.tensor, problem.b.tensor
+    way = _exit(problem, shape, tiles.stage_bytes(problem, shape, k, halo), device.shared_bytes)
+    cover, clipped = boxes.cover(problem, shape.m, maps.MAX_BOX, halo), _ends_inside_a_slice(problem)
     columns = cdiv(problem.columns, shape.n)
     items = cover.boxes * problem.groups * columns
     pitches = [sweep.phases for sweep in cover.sweeps]
@@ -78,13 +119,15 @@ def _build(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
         epilogue = arguments.epilogue_hook(problem.epilogue, device)
         output = residual = None
         if way.result is not None:
-            output = maps.image(problem.results[way.result].tensor, cover.box, pitches, way.slice_width)
+            output = maps.image(problem.results[way.result].tensor, cover, pitches, way.slice_width, clipped=clipped)
         if way.residual is not None:
-            residual = maps.image(problem.epilogue.operands[way.residual], cover.box, pitches, way.slice_width)
+            residual = maps.image(
+                problem.epilogue.operands[way.residual], cover, pitches, way.slice_width, clipped=clipped
+            )
         job = TapJob(
             items=items,
             schedule=cover.schedule(problem.groups, columns, device.processors),
-            source=maps.image(a, cover.box, [sweep.step for sweep in cover.sweeps], k, problem.tf32),
+            source=maps.source(a, cover, k, problem.tf32),
             filters=tuple(maps.filters(b, width, k, problem.tf32) for width in shape.widths),
             tap_strides=maps.tap_strides(b),
             depth=problem.depth,
@@ -93,10 +136,13 @@ def _build(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
             targets=_without(targets, way.result),
             output=output,
             residual=residual,
+            halo=halo and tl.constexpr(halo.axis),
+            run_step=maps.tap_strides(b)[halo.axis - 1] * (-1 if cover.sweeps[-1].reversed else 1) if halo else 0,
+            exact=terms(problem, device, blocks) if blocks and a.dtype.is_floating_point else None,
             staged=tl.constexpr(way.slices),
         )
         transposed = (False, maps.filter_axis(b) != arguments.CHANNELS)
-        config = tiles.config(problem, shape, k, transposed, way.slice_width, device.shared_bytes - way.bytes, 56)
+        config = tiles.config(problem, shape, k, transposed, way.slice_width, device.shared_bytes - way.bytes, 56, halo)
         recipe.steps.append(Launch(shape.name, tap_gemm, min(items, device.processors), (job, config), shape.options))
 
 
@@ -104,33 +150,47 @@ def _without(members: tuple, index: int | None) -> tuple:
     return tuple(None if i == index else member for i, member in enumerate(members))
 
 
-def _work(problem: ConvProblem, shape: Shape, steps: float) -> cost.Work:
+def _work(problem: ConvProblem, shape: Shape, halo: Halo | None, steps: float) -> cost.Work:
     size, depth = _depth_bytes(problem, shape), problem.depth * problem.dtype.itemsize
-    rows = (shape.m + shape.n) * cdiv(size, 128)
-    ragged = rows / cdiv(depth, size) if depth % size else 0
-    step = cost.Step(size, rows, ragged, (1 + len(shape.widths)) * cdiv(size, 128), problem.dtype in dtypes.FP8)
+    rows, run = tiles.stage_rows(shape, halo) * cdiv(size, 128), halo.run if halo else 1
+    ragged = rows / cdiv(depth, size) if depth % size and problem.groups == 1 else 0
+    step = cost.Step(
+        size * run, rows, ragged, (1 + run * len(shape.widths)) * cdiv(size, 128), problem.dtype in dtypes.FP8
+    )
     images = [tensor for tensor in (*problem.written, *problem.epilogue.operands) if any(tensor.strides[3:])]
     operations = sum(bool(node.args) for node in problem.epilogue.expression.nodes)
     sums = sum(bool(result.summed) for result in problem.results)
-    return cost.Work(shape, steps, step, sum(tensor.dtype.itemsize for tensor in images), operations, sums)
+    return cost.Work(shape, steps / run, step, sum(tensor.dtype.itemsize for tensor in images), operations, sums)
 
 
-def offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
+def offer(given: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
+    if (merged := groups.count(given, 32)) is None:
+        return Refusal(shape.name, "TMA needs each group, or run of groups, to start on 16 bytes")
+    problem = groups.taps(given, merged)
     size, step = problem.dtype.itemsize, _depth_bytes(problem, shape)
-    if problem.groups > 1 and problem.depth * size % step:
-        return Refusal(shape.name, "a step would cross into the next group: its channels are no multiple of 32 bytes")
     if problem.dtype in dtypes.FP8 and shape.accumulators > _MAX_FP8_ACCUMULATORS:
         return Refusal(shape.name, "fp8 needs a second set of accumulators, which does not fit beside this tile")
     if shape.n > 32 and problem.columns <= shape.n // 2:
         return Refusal(shape.name, f"{problem.columns} channels would leave half of the tile empty")
+    if shape.halo and not HAS_ROWS_FROM:
+        return Refusal(shape.name, "only Triton 3.6 lets a matrix start at any slab of shared memory")
+    halo = _halo(problem, shape, device) if shape.halo and problem.dtype not in dtypes.FP8 else None
+    if shape.halo and halo is None:
+        return Refusal(shape.name, "it needs a run of taps at stride 1 that fits shared memory, and no fp8")
 
-    cover = boxes.cover(problem, shape.m, maps.MAX_BOX)
+    cover = boxes.cover(problem, shape.m, maps.MAX_BOX, halo)
     columns, steps = cdiv(problem.columns, shape.n), cdiv(problem.depth * size, step)
     lanes = problem.groups * columns
     if cover.visits * steps * lanes >= 2**30 * device.processors:
         return Refusal(shape.name, "it counts a processor's steps in 32 bits")
-    steady = _work(problem, shape, problem.taps / cover.phases * steps)
-    actual = replace(steady, steps=cover.visits / cover.boxes * steps)
-    seconds = cost.seconds(actual, cover.boxes * lanes, device.processors, problem.bytes, cover.phases > 1)
+    steady = _work(problem, shape, halo, problem.taps / cover.phases * steps)
+    actual = replace(steady, steps=cover.visits / cover.boxes * steps / math.prod(cover.runs))
+    seconds = cost.seconds(actual, cover.boxes * lanes, device.processors, given.bytes, cover.phases > 1)
     rate = cost.seconds_per_tile(steady, device.processors) * lanes * cover.phases / shape.m
-    return Offer(shape.name, functools.partial(_build, problem=problem, shape=shape), seconds, rate, shape.size_class)
+    return Offer(
+        shape.name,
+        functools.partial(_build, given=given, merged=merged, shape=shape, halo=halo),
+        seconds,
+        rate,
+        shape.size_class,
+    )

@@ -1,12 +1,13 @@
 """The tile shapes, and how each divides a processor's shared memory and registers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import triton.language as tl
 
 from ...problem import dtypes
 from ...problem.conv import ConvProblem
 from ...runtime.steps import map_leaves
+from ..common.boxes import Halo
 from ..common.emit import TRITON_TYPES
 from .pipeline import Config
 
@@ -22,6 +23,7 @@ class Shape:
     warps: int  # of one consumer
     consumers: int
     size_class: int
+    halo: bool = False  # whether a step takes a run of taps from one copy of the box
 
     @property
     def n(self) -> int:
@@ -29,7 +31,7 @@ class Shape:
 
     @property
     def name(self) -> str:
-        return f"hopper_{self.m}x{self.n}" + ("_pingpong" if self.consumers == 2 else "")
+        return f"hopper_{self.m}x{self.n}" + ("_pingpong" if self.consumers == 2 else "") + "_halo" * self.halo
 
     @property
     def accumulators(self) -> int:
@@ -70,6 +72,18 @@ TAP_SHAPES = (
     _pingpong(128, 32, size_class=2),
     _single(64, 64, size_class=2),
     _single(64, 32, size_class=3),
+    # A narrow tile does few multiplies for each row that TMA moves.
+    *(
+        replace(shape, halo=True)
+        for shape in (
+            _pingpong(256, 32, size_class=1),
+            _pingpong(128, 32, size_class=2),
+            _pingpong(128, 64, size_class=1),
+            _joint(256, 64, size_class=0),
+            _joint(256, 64, 32, size_class=0),
+            _pingpong(128, 64, 32, size_class=1),
+        )
+    ),
 )
 
 WEIGHT_SHAPES = (
@@ -80,13 +94,18 @@ WEIGHT_SHAPES = (
     _single(64, 256, size_class=0),
     _single(64, 128, 64, size_class=0),
     _joint(128, 128, size_class=1),
+    _pingpong(128, 128, size_class=1),
     _joint(128, 64, size_class=2),
     _single(64, 64, size_class=2),
 )
 
 
-def stage_bytes(problem: ConvProblem, shape: Shape, k: int) -> int:
-    return (shape.m + shape.n) * k * problem.dtype.itemsize
+def stage_rows(shape: Shape, halo: Halo | None) -> int:
+    return shape.m // halo.box * halo.slabs + halo.run * shape.n if halo else shape.m + shape.n
+
+
+def stage_bytes(problem: ConvProblem, shape: Shape, k: int, halo: Halo | None = None) -> int:
+    return stage_rows(shape, halo) * k * problem.dtype.itemsize
 
 
 def stages(shared_bytes: int, one_stage: int) -> int:
@@ -101,9 +120,11 @@ def config(
     slice_width: int,
     shared_bytes: int,
     producer_registers: int,
+    halo: Halo | None = None,
+    producers: int = 1,
 ) -> Config:
     """`shared_bytes` is what the ring may use."""
-    one_stage = stage_bytes(problem, shape, k)
+    one_stage = stage_bytes(problem, shape, k, halo)
     plain = Config(
         m=shape.m,
         widths=shape.widths,
@@ -118,6 +139,11 @@ def config(
         consumers=shape.consumers,
         consumer_registers=(_REGISTERS - producer_registers) // 2,
         producer_registers=producer_registers,
+        producers=producers,
+        run=halo.run if halo else 1,
+        shift=halo.dilation if halo else 0,
+        slabs=halo.slabs if halo else 1,
+        slab_rows=shape.m // halo.box if halo else shape.m,
         slice_width=slice_width,
     )
     return map_leaves(tl.constexpr, plain)

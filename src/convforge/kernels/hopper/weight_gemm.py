@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ...runtime.gluon import as_box, sync_warps
 from ..common import taps
-from ..common.access import Hook, finish, unravel
+from ..common.access import Hook, divide, finish, unravel
 from ..common.splits import Split, slice_of
 from . import pipeline
 from .pipeline import Config, Ring, Stages
@@ -28,8 +28,11 @@ class WeightJob(NamedTuple):
     overhangs: Any  # whether any box passes the end of dy
     dy: Any  # tensor map [N, spatial..., G * filters]
     x: Any  # tensor map [N, spatial..., G * channels]
+    last_chunk: Any
     filters: Any
     channels: Any
+    blocks: Any  # divisors: the filters and the channels of one of the merged groups; or None
+    groups: Any  # before merging
     epilogue: Hook
     targets: Any
 
@@ -52,13 +55,12 @@ def _locate(job: WeightJob, number: gl.tensor, C: Config) -> gl.tuple:
 
 @gluon.jit
 def _chunk_offset(job: WeightJob, item: Item, i: gl.constexpr, C: Config) -> gl.tuple:
-    """Where a chunk lies in x, for the box at the origin. One past the last lies outside, and loads zeros."""
-    digits = unravel(item.chunk + i, job.chunks)
+    """Where a chunk lies in x, for the box at the origin. Those past the last repeat it, and are never stored."""
+    digits = unravel(gl.minimum(item.chunk + i, job.last_chunk), job.chunks)
     offset = ()
     for axis in gl.static_range(1, len(job.axes)):
         offset += (digits[axis] * job.axes[axis].move.value - job.axes[axis].shift,)
-    group = gl.where(digits[0] < job.chunks[0].value, item.group, job.counts[1].value)
-    return offset + (group * job.channels + digits[0] * C.slice_width,)
+    return offset + (item.group * job.channels + digits[0] * C.slice_width,)
 
 
 @gluon.constexpr_function
@@ -67,11 +69,11 @@ def _chunks_before(widths: Any, piece: int, width: int) -> int:
 
 
 @gluon.jit
-def _load(job: WeightJob, item: Item, ring: Ring, step: gl.tensor, C: Config) -> gl.tensor:
+def _load(job: WeightJob, item: Item, ring: Ring, step: gl.tensor, me: gl.constexpr, C: Config) -> gl.tensor:
     offsets = ()
     for i in gl.static_range(C.n // C.slice_width):
         offsets += (_chunk_offset(job, item, i, C),)
-    for j in range(item.boxes):
+    for j in range((me - step) & (C.producers - 1), item.boxes, C.producers):
         origin = taps.box_origin(job.axes, item.first_box + j)
         slot, ready = pipeline.acquire(ring, step + j, C)
         corner = origin + (item.group * job.filters + item.row,)
@@ -116,8 +118,14 @@ def _finish(job: WeightJob, item: Item, slices: gl.tuple, own: gl.tuple, lap: gl
     for i in gl.static_range(len(slices)):
         digits = unravel(item.chunk + i, job.chunks)
         columns = digits[0] * C.slice_width + gl.arange(0, C.slice_width, gl.SliceLayout(0, layout))[None, :]
-        index = (item.part * job.counts[1].value + item.group, rows, columns)
-        inside = (True, rows < job.filters, columns < job.channels)
+        first, inside = item.part * job.groups, (True, rows < job.filters, columns < job.channels)
+        if job.blocks is None:
+            index = (first + item.group, rows, columns)
+        else:  # only the blocks on the diagonal are wanted
+            own, row = divide(rows, job.blocks[0])
+            other, column = divide(columns, job.blocks[1])
+            index = (first + item.group * divide(job.filters, job.blocks[0])[0] + own, row, column)
+            inside = (True, inside[1], inside[2] & (own == other))
         for axis in gl.static_range(1, len(digits)):
             index, inside = index + (digits[axis],), inside + (True,)
         finish(job.epilogue, job.targets, (slices[i],), index, inside, index)

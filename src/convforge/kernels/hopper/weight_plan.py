@@ -1,18 +1,21 @@
 """Fit a backward-weight problem to `weight_gemm`."""
 
 import functools
+import math
+from dataclasses import replace
 
 from ...problem.conv import ConvProblem
-from ...problem.strided import VECTOR_BYTES
 from ...runtime.device import Device
 from ...runtime.steps import Launch
 from ..common import arguments, boxes, splits
-from ..common.staging import staged
+from ..common.staging import detoured, staged
 from ..family import Offer, Recipe, Refusal, cdiv
 from . import cost, maps, tiles
+from . import groups as merging
 from .tiles import Shape
 from .weight_gemm import WeightJob, weight_gemm
 
+_LARGE_FILTER = 1 << 19  # elements; scattering fewer costs less than one more launch
 _PRODUCER_REGISTERS = 88  # it keeps the coordinates of every chunk
 
 
@@ -32,13 +35,22 @@ def _counts(problem: ConvProblem, shape: Shape) -> tuple[int, int, int]:
     return problem.groups, cdiv(problem.sizes[1], shape.m), cdiv(padded * problem.taps, shape.n)
 
 
-def _build(recipe: Recipe, problem: ConvProblem, shape: Shape, slices: int) -> None:
+def _merged(problem: ConvProblem, n: int) -> ConvProblem:
+    """The products of `n` groups at once. Its epilogue and results stay those of the given groups."""
+    count, filters, channels, *window = problem.sizes
+    sizes = (count // n, filters * n, channels * n, *window)
+    return replace(problem, a=merging.image(problem.a, n), b=merging.image(problem.b, n), sizes=sizes)
+
+
+def _build(recipe: Recipe, given: ConvProblem, merged: int, shape: Shape, slices: int) -> None:
+    problem = _merged(given, merged)
     device, chunk, k = recipe.device, _chunk(problem), _pixels(shape)
     problem = staged(recipe, problem, *maps.needs_staging(problem))
     cover = boxes.cover(problem, k, maps.MAX_BOX)
     groups, rows, columns = _counts(problem, shape)
     items = slices * groups * rows * columns
-    with splits.sliced(recipe, problem, slices) as (epilogue, targets):
+    large = math.prod(given.sizes) >= _LARGE_FILTER
+    with detoured(recipe, given, large) as given, splits.sliced(recipe, given, slices) as (epilogue, targets):
         job = WeightJob(
             items=items,
             counts=tuple(map(arguments.divisor, (slices, groups, rows, columns))),
@@ -46,24 +58,37 @@ def _build(recipe: Recipe, problem: ConvProblem, shape: Shape, slices: int) -> N
             axes=cover.axes(),
             split=splits.Split(cover.boxes, cdiv(cover.boxes, slices)),
             overhangs=int(cover.overhangs),
-            dy=maps.image(problem.b.tensor, cover.box, [1] * len(cover.box), shape.m),
-            x=maps.image(problem.a.tensor, cover.box, [sweep.step for sweep in cover.sweeps], chunk),
+            dy=maps.image(problem.b.tensor, cover, [1] * len(cover.box), shape.m),
+            x=maps.source(problem.a.tensor, cover, chunk),
+            last_chunk=cdiv(problem.depth, chunk) * problem.taps - 1,
             filters=problem.sizes[1],
             channels=arguments.vector_length(problem.depth),
+            blocks=tuple(map(arguments.divisor, given.sizes[1:3])) if merged > 1 else None,
+            groups=given.groups,
             epilogue=epilogue,
             targets=targets,
         )
-        config = tiles.config(problem, shape, k, (True, True), chunk, device.shared_bytes, _PRODUCER_REGISTERS)
+        config = tiles.config(
+            problem,
+            shape,
+            k,
+            (True, True),
+            chunk,
+            device.shared_bytes,
+            _PRODUCER_REGISTERS,
+            producers=3 - shape.consumers,
+        )
         programs = min(items, device.processors)
         recipe.steps.append(Launch(shape.name, weight_gemm, programs, (job, config), shape.options))
 
 
-def offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
+def offer(given: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
+    if (merged := merging.count(given, 64)) is None:
+        return Refusal(shape.name, "TMA needs each group, or run of groups, to start on 16 bytes")
+    problem = _merged(given, merged)
     size, filters, k = problem.dtype.itemsize, problem.sizes[1], _pixels(shape)
     if size != 2:
         return Refusal(shape.name, "backward weight needs both operands transposed, which wgmma does for 16 bits only")
-    if problem.groups > 1 and (problem.depth * size % VECTOR_BYTES or filters * size % VECTOR_BYTES):
-        return Refusal(shape.name, "TMA needs each group to start on 16 bytes")
     if shape.m > 64 and filters <= shape.m // 2:
         return Refusal(shape.name, f"{filters} channels would leave half of the tile empty")
 
@@ -73,15 +98,16 @@ def offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal
     if cover.boxes * count >= 2**30 * device.processors:
         return Refusal(shape.name, "it counts a processor's steps in 32 bits")
     chunks, own = shape.n // _chunk(problem), shape.m // 64
-    ragged = own * (1 - filters / rows / shape.m) + chunks * (1 - problem.depth * problem.taps / columns / shape.n)
-    step = cost.Step(k * size, (own + chunks) * k, ragged * k, own + chunks)
+    padded = cdiv(problem.depth, _chunk(problem)) * _chunk(problem)
+    ragged = own * (1 - filters / rows / shape.m) + chunks * (1 - problem.depth / padded) if groups == 1 else 0
+    step = cost.Step(k * size, (own + chunks) * k, ragged * k, (own + chunks) / (3 - shape.consumers))
 
     def seconds(slices: int) -> float:
         work = cost.Work(shape, cdiv(cover.boxes, slices), step, 4)
-        adding = cost.reduce_seconds(slices * splits.slice_bytes(problem)) if slices > 1 else 0
+        adding = cost.reduce_seconds(slices * splits.slice_bytes(given)) if slices > 1 else 0
         return cost.seconds(work, count * slices, device.processors, problem.bytes) + adding
 
-    slices = min(splits.choices(problem, cover.boxes, max(2 * device.processors // count, 8)), key=seconds)
+    slices = min(splits.choices(given, cover.boxes, max(2 * device.processors // count, 8)), key=seconds)
     rate = cost.seconds_per_tile(cost.Work(shape, 1024, step, 0), device.processors) * count / (1024 * k)
-    build = functools.partial(_build, problem=problem, shape=shape, slices=slices)
+    build = functools.partial(_build, given=given, merged=merged, shape=shape, slices=slices)
     return Offer(shape.name, build, seconds(slices), rate, shape.size_class)

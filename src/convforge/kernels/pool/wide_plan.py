@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import triton.language as tl
 
-from ...problem.conv import Operand
 from ...problem.pool import PoolProblem
 from ...problem.strided import Strided
 from ...runtime.device import Device
@@ -35,17 +34,9 @@ def _walked(problem: PoolProblem) -> int:
     return count
 
 
-def _merged(source: Operand, walked: int) -> Operand:
-    def merge(tensor: Strided) -> Strided:
-        whole = tensor.sizes[3 + walked :]
-        return (
-            replace(tensor, sizes=(*tensor.sizes[: 3 + walked], *[1] * (len(whole) - 1), math.prod(whole)))
-            if whole
-            else tensor
-        )
-
-    prologue = source.prologue and replace(source.prologue, operands=tuple(map(merge, source.prologue.operands)))
-    return Operand(merge(source.tensor), prologue)
+def _merged(tensor: Strided, walked: int) -> Strided:
+    kept, whole = tensor.sizes[: 3 + walked], tensor.sizes[3 + walked :]
+    return replace(tensor, sizes=(*kept, *[1] * (len(whole) - 1), math.prod(whole))) if whole else tensor
 
 
 def _build(recipe: Recipe, problem: PoolProblem, name: str, tile: tuple[int, int, int]) -> None:
@@ -56,7 +47,7 @@ def _build(recipe: Recipe, problem: PoolProblem, name: str, tile: tuple[int, int
     counts = [size // tile[2] if axis == CHANNELS else size for axis, size in enumerate(problem.sizes)]
     vector_axis = CHANNELS if last else None if walked else len(counts) - 1
     options = {"num_warps": 8 if math.prod(tile) > 2048 else 4}
-    merged = replace(problem, source=_merged(problem.source, walked))
+    merged = replace(problem, source=problem.source.mapped(lambda tensor: _merged(tensor, walked)))
     with jobs.job(recipe, merged, window, counts, vector_axis) as job:
         taps = problem.taps if last or walked else arguments.vector_length(problem.taps)
         args = (

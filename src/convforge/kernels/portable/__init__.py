@@ -10,10 +10,9 @@ from ...problem.conv import ConvProblem, Operand
 from ...problem.geometry import Direction
 from ...runtime.device import Device
 from ...runtime.steps import Launch
-from ..common import arguments, boxes, splits
+from ..common import arguments, boxes, products, splits
 from ..common.arguments import CHANNELS
-from ..common.emit import TRITON_TYPES
-from ..common.staging import staged
+from ..common.staging import staged, with_passes
 from ..common.sums import routed
 from ..family import Offer, Recipe, Refusal, cdiv, next_power_of_2
 from .gemm import tap_gemm, weight_gemm
@@ -48,12 +47,10 @@ TAP_SHAPES = (
 WEIGHT_SHAPES = (Shape(128, 128, 8, 0), Shape(64, 64, 4, 0), Shape(32, 32, 4, 0), Shape(16, 32, 2, 0))
 
 
-def _tf32(problem: ConvProblem, device: Device) -> bool:
-    return problem.tf32 and device.has_tf32
-
-
 def _on_fma_units(problem: ConvProblem, device: Device) -> bool:
-    return problem.dtype == torch.float64 or (problem.dtype == torch.float32 and not _tf32(problem, device))
+    return problem.dtype == torch.float64 or (
+        problem.dtype == torch.float32 and not products.uses_tf32(problem, device)
+    )
 
 
 def _step(problem: ConvProblem, device: Device) -> int:
@@ -75,8 +72,7 @@ def _worth_staging(factor: Operand, reads: float, along: tuple[int, ...]) -> boo
 
 def _launch(recipe: Recipe, problem: ConvProblem, shape: Shape, kernel: object, programs: int, args: tuple) -> None:
     device, step = recipe.device, _step(problem, recipe.device)
-    constants = (shape.m, shape.n, step, TRITON_TYPES[problem.accumulator], _tf32(problem, device))
-    args = (*args, *map(tl.constexpr, (*constants, device.overlaps_launches)))
+    args = (*args, *map(tl.constexpr, (shape.m, shape.n, step)), *products.constants(problem, device))
     stage_bytes = (shape.m + shape.n) * step * max(problem.dtype.itemsize, 2)
     stages = 2 if device.backend == "hip" else min(max(device.shared_bytes // _RESIDENT // stage_bytes, 2), 4)
     recipe.steps.append(Launch(shape.name, kernel, programs, args, {"num_warps": shape.warps, "num_stages": stages}))
@@ -153,4 +149,5 @@ def _offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusa
 
 def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     shapes = WEIGHT_SHAPES if problem.direction is Direction.BACKWARD_WEIGHT else TAP_SHAPES
-    return [_offer(problem, device, shape) for shape in shapes]
+    a, b = (not factor.tensor.contiguous_along(CHANNELS) for factor in (problem.a, problem.b))
+    return with_passes([_offer(problem, device, shape) for shape in shapes], problem, device, a, b)

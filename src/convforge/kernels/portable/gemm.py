@@ -4,18 +4,9 @@ import triton
 import triton.language as tl
 
 from ..common.access import Hook, await_inputs, finish, read_factor, unravel
-from ..common.formats import round_mantissa
+from ..common.products import multiply
 from ..common.splits import Split, slice_of
 from ..common.taps import Schedule, box_offsets, box_origin, count_taps, locate, place
-
-
-@triton.jit
-def _multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-    if TF32:  # tensor cores would truncate, which biases the sum
-        a, b = round_mantissa(a, 10), round_mantissa(b, 10)
-    if a.dtype.is_fp8():  # exact, and summed with all of fp32's bits
-        a, b = a.to(tl.float16), b.to(tl.float16)
-    return tl.dot(a, b, total, input_precision="tf32" if TF32 else "ieee", out_dtype=total.dtype)
 
 
 @triton.jit
@@ -57,7 +48,7 @@ def tap_gemm(
             at = tile.spans[i].source + taps[i] * schedule.axes[i].move.value + offsets[i] * schedule.axes[i].step
             a_index, a_inside = a_index + (at,), a_inside + ((at >= 0) & (at < schedule.axes[i].source),)
             b_index, b_inside = b_index + (tile.spans[i].tap + taps[i] * schedule.axes[i].tap_step,), b_inside + (True,)
-        total = _multiply(read_factor(a, a_index, a_inside), read_factor(b, b_index, b_inside), total, TF32)
+        total = multiply(read_factor(a, a_index, a_inside), read_factor(b, b_index, b_inside), total, TF32)
 
         carry, turned = 1, ()
         for i in tl.static_range(len(offsets) - 1, -1, -1):
@@ -116,7 +107,7 @@ def weight_gemm(
             x_inside = x_inside + ((pixel < axes[i].length) & (at >= 0) & (at < axes[i].source),)
             dy_index, dy_inside = dy_index + (pixel,), dy_inside + (pixel < axes[i].length,)
         left = tl.trans(read_factor(dy, dy_index, dy_inside))
-        total = _multiply(left, read_factor(x, x_index, x_inside), total, TF32)
+        total = multiply(left, read_factor(x, x_index, x_inside), total, TF32)
 
     down = row_tile * M + tl.arange(0, M)[:, None]
     index = (part * counts[1].value + group, down, channel) + taps

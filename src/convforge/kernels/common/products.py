@@ -1,0 +1,28 @@
+"""The matrix product of the plain Triton families."""
+
+import triton
+import triton.language as tl
+
+from ...problem.conv import ConvProblem
+from ...runtime.device import Device
+from .emit import TRITON_TYPES
+from .formats import round_mantissa
+
+
+def uses_tf32(problem: ConvProblem, device: Device) -> bool:
+    return problem.tf32 and device.has_tf32
+
+
+def constants(problem: ConvProblem, device: Device) -> tuple[tl.constexpr, ...]:
+    """ACCUMULATOR, TF32 and OVERLAP, with which these kernels' arguments end."""
+    values = (TRITON_TYPES[problem.accumulator], uses_tf32(problem, device), device.overlaps_launches)
+    return tuple(map(tl.constexpr, values))
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+    if TF32:  # tensor cores would truncate, which biases the sum
+        a, b = round_mantissa(a, 10), round_mantissa(b, 10)
+    if a.dtype.is_fp8():  # exact, and summed with all of fp32's bits
+        a, b = a.to(tl.float16), b.to(tl.float16)
+    return tl.dot(a, b, total, input_precision="tf32" if TF32 else "ieee", out_dtype=total.dtype)
