@@ -162,6 +162,15 @@ def test_hopper_merges_groups_and_keeps_nan_in_its_own(seed):
     run_some_candidate(problem, "hopper", seed)
 
 
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("dtype", [torch.float64, FP8[0]])
+def test_prologues_compile_beside_any_product(call, dtype, device):
+    problem = draw(7, device, call, dtype, rank=1, channels=(3,), groups=(1,))
+    more = hooks(problem, device, 7)
+    for family in families(problem.plan(**more)):
+        assert_exact(problem.plan(kernel=family, **more)(), problem.reference(**more))
+
+
 @pytest.mark.parametrize("family", ["portable", "naive"])
 @pytest.mark.parametrize("seed", range(100, 112))
 def test_hooks(family, seed, device):

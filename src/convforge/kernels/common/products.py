@@ -1,5 +1,6 @@
 """The matrix product of the plain Triton families."""
 
+import torch
 import triton
 import triton.language as tl
 
@@ -17,6 +18,18 @@ def constants(problem: ConvProblem, device: Device) -> tuple[tl.constexpr, ...]:
     """ACCUMULATOR, TF32 and OVERLAP, with which these kernels' arguments end."""
     values = (TRITON_TYPES[problem.accumulator], uses_tf32(problem, device), device.overlaps_launches)
     return tuple(map(tl.constexpr, values))
+
+
+def stages(problem: ConvProblem, device: Device, stage_bytes: int) -> int:
+    """Of Triton's pipeline, such that two programs fit a processor. Each extra operand would get buffers too."""
+    if len(problem.factors) > 2:
+        return 1
+    return 2 if device.backend == "hip" else min(max(device.shared_bytes // 2 // stage_bytes, 2), 4)
+
+
+def needs_plain_operands(problem: ConvProblem) -> bool:
+    """Triton cannot compile an fp64 product whose operand comes from a narrower load, as a prologue's may."""
+    return problem.dtype == torch.float64
 
 
 @triton.jit

@@ -17,37 +17,45 @@ _MAX_PRODUCTS = 512  # unrolled; compile time grows faster than they do
 _SECONDS_PER_PRODUCT = 1e-11  # on one processor, at half of the FMA units' rate
 
 
-def _shape(problem: ConvProblem, rows: int, columns: int, vector: int, spread: bool = False) -> Shape:
+def _shape(problem: ConvProblem, rows: int, columns: int, vector: int) -> Shape:
     """The patch along the last two axes; 0 leaves an axis's taps to a loop."""
     backward, wanted = problem.direction is Direction.BACKWARD_DATA, (0, rows, columns)[-len(problem.window) :]
     walks = [stencil.walk(axis, backward, max(n, 1), n > 0) for axis, n in zip(problem.window, wanted, strict=True)]
-    if spread and walks[-1].stride == 1:
-        walks[-1] = walks[-1]._replace(spacing=32)
+    lone = len(walks) == 1 and not plan.groups_innermost(problem) and problem.direction is not Direction.BACKWARD_WEIGHT
+    if lone and walks[0].stride == 1 and walks[0].filter <= 8:  # too few taps to pay for loads that do not coalesce
+        walks[0] = walks[0]._replace(spacing=32)
     most = VECTOR_BYTES // problem.dtype.itemsize
     return Shape(tuple(walks), math.gcd(min(vector, most), problem.groups))
 
 
+def _channels_last(problem: ConvProblem) -> list[tuple[int, int, int]]:
+    weight, plane = problem.direction is Direction.BACKWARD_WEIGHT, problem.window[-2:]
+    if problem.a.tensor.strides[plan.GROUPS] != 1:  # a group's channels lie between those of a vector
+        return [(0, 8, 1)]
+    if len(plane) == 2 and math.prod(axis.filter for axis in plane) <= 9:  # the whole plane unrolls
+        if weight and len(problem.window) == 2:
+            return [(2, 2, 4) if plane[-1].stride > 1 else (4, 4, 2), (0, 8, 4)]
+        return [(2, 4, 4), (0, 8, 4)]
+    # Backward weight has a sum for each tap and channel, and no registers left for a long patch.
+    return [(0, 4, 8), (0, 8, 4)] if weight and len(plane) == 2 and plane[-1].filter <= 9 else [(0, 8, 4), (0, 4, 8)]
+
+
+def _channels_first(problem: ConvProblem) -> list[tuple[int, int, int]]:
+    """Neighbouring lanes take neighbouring pixels, so a patch runs down the image where it can."""
+    weight, plane = problem.direction is Direction.BACKWARD_WEIGHT, problem.window[-2:]
+    if len(plane) == 1:
+        return [(0, 4 if weight else 8, 1)]
+    if math.prod(axis.filter for axis in plane) <= 25 and (weight or plane[-1].stride == 1):
+        return [(4, 2, 1), (16, 0, 1)]
+    return [(16, 0, 1), (0, 8, 1)] if plane[0].filter <= 16 else [(0, 8, 1), (16, 0, 1)]
+
+
 def _shapes(problem: ConvProblem) -> list[Shape]:
     """The likely best first."""
-    shape, small = functools.partial(_shape, problem), math.prod(axis.filter for axis in problem.window[-2:]) <= 9
-    if plan.groups_innermost(problem) and problem.a.tensor.strides[plan.GROUPS] == 1:
-        found = [shape(0, 8, 4), shape(0, 4, 8), shape(0, 4, 4), shape(0, 8, 2), shape(0, 16, 2)]
-        if small:
-            found += [shape(2, 4, 4), shape(2, 2, 8), shape(2, 2, 4), shape(1, 4, 4), shape(4, 4, 2)]
-        elif problem.taps <= 25:
-            found += [shape(2, 4, 2)]
-        return found
-    if plan.groups_innermost(problem):
-        return [shape(0, 8, 1)]
-    if len(problem.window) == 1:
-        return [shape(0, 1, 1), shape(0, 2, 1), shape(0, 4, 1), shape(0, 8, 1), shape(0, 16, 1)] + [
-            shape(0, 4, 1, True),
-            shape(0, 8, 1, True),
-        ] * small
-    found = [shape(8, 0, 1), shape(16, 0, 1)]
-    if problem.taps <= 27:
-        found += [shape(4, 1, 1), shape(8, 1, 1), shape(4, 2, 1)]
-    return found + [shape(0, 4, 1), shape(0, 8, 1)]
+    return [
+        _shape(problem, *each)
+        for each in (_channels_last if plan.groups_innermost(problem) else _channels_first)(problem)
+    ]
 
 
 def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:

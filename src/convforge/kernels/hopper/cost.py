@@ -15,7 +15,7 @@ LAUNCH_SECONDS = 2.5e-6
 
 _SHARED_BYTES_PER_CYCLE = 128
 _ROW_CYCLES = 1.85  # TMA moves a row of up to 128 bytes at a time, however short
-_RAGGED_ROW_CYCLES = 3.9  # more for a row that it must fill with zeros
+_RAGGED_ROW_CYCLES = 5.0  # more for a row that it must fill with zeros
 _COPY_CYCLES = 110  # of the producer, for each TMA instruction
 _PROMOTION_CYCLES = 0.0136  # for each fp8 accumulator, at each step
 _STORE_BYTES_PER_CYCLE = 62

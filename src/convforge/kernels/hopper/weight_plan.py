@@ -15,6 +15,9 @@ from . import groups as merging
 from .tiles import Shape
 from .weight_gemm import WeightJob, weight_gemm
 
+_BORDER_SHARE = 0.12  # of the rows of x, in a typical padded image
+# Threads store their sums themselves, which costs as much as TMA moving so many bytes; 16-bit ones fill half sectors.
+_SLICE_STORE, _FINAL_STORE = 10, 20
 _LARGE_FILTER = 1 << 19  # elements; scattering fewer costs less than one more launch
 _PRODUCER_REGISTERS = 88  # it keeps the coordinates of every chunk
 
@@ -22,6 +25,11 @@ _PRODUCER_REGISTERS = 88  # it keeps the coordinates of every chunk
 def _chunk(problem: ConvProblem) -> int:
     """Channels of x in one TMA load."""
     return 32 if cdiv(problem.depth, 32) % 2 and problem.depth < 256 else 64
+
+
+def _producers(problem: ConvProblem, shape: Shape) -> int:
+    """One warp cannot issue the copies of many narrow chunks as fast as they are multiplied."""
+    return 2 if shape.consumers == 1 and _chunk(problem) == 32 else 1
 
 
 def _pixels(shape: Shape) -> int:
@@ -76,7 +84,7 @@ def _build(recipe: Recipe, given: ConvProblem, merged: int, shape: Shape, slices
             chunk,
             device.shared_bytes,
             _PRODUCER_REGISTERS,
-            producers=3 - shape.consumers,
+            producers=_producers(problem, shape),
         )
         programs = min(items, device.processors)
         recipe.steps.append(Launch(shape.name, weight_gemm, programs, (job, config), shape.options))
@@ -100,10 +108,11 @@ def offer(given: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
     chunks, own = shape.n // _chunk(problem), shape.m // 64
     padded = cdiv(problem.depth, _chunk(problem)) * _chunk(problem)
     ragged = own * (1 - filters / rows / shape.m) + chunks * (1 - problem.depth / padded) if groups == 1 else 0
-    step = cost.Step(k * size, (own + chunks) * k, ragged * k, (own + chunks) / (3 - shape.consumers))
+    ragged += chunks * _BORDER_SHARE * any(axis.left for axis in problem.window)
+    step = cost.Step(k * size, (own + chunks) * k, ragged * k, (own + chunks) / _producers(problem, shape))
 
     def seconds(slices: int) -> float:
-        work = cost.Work(shape, cdiv(cover.boxes, slices), step, 4)
+        work = cost.Work(shape, cdiv(cover.boxes, slices), step, _SLICE_STORE if slices > 1 else _FINAL_STORE)
         adding = cost.reduce_seconds(slices * splits.slice_bytes(given)) if slices > 1 else 0
         return cost.seconds(work, count * slices, device.processors, problem.bytes) + adding
 

@@ -59,8 +59,7 @@ def _launch(
         *map(tl.constexpr, tile),
         *products.constants(problem, device),
     )
-    fitting = device.shared_bytes // 2 // ((m + n) * k * problem.dtype.itemsize)
-    stages = 2 if device.backend == "hip" else min(max(fitting, 2), 4)
+    stages = products.stages(problem, device, (m + n) * k * max(problem.dtype.itemsize, 2))
     recipe.steps.append(
         Launch(name, kernel, programs, args, {"num_warps": 8 if m * n > 8192 else 4, "num_stages": stages})
     )
@@ -107,12 +106,13 @@ def _side(length: int) -> int:
 
 def _tiles(problem: ConvProblem) -> list[tuple[int, ...]]:
     """The likely best first."""
-    step = 128 // problem.dtype.itemsize
+    step = 128 // max(problem.dtype.itemsize, 2)
     if problem.direction is Direction.BACKWARD_WEIGHT:
         m, n = map(_side, problem.sizes[1:3])
-        return list(dict.fromkeys([(m, n, step), (min(m, 64), min(n, 64), step), (min(m, 64), min(n, 64), 2 * step)]))
+        tiles = [(min(m, 64), min(n, 64), step), (m, n, step)]
+        return list(dict.fromkeys(tiles[::-1] if min(problem.sizes[1:3]) > 128 else tiles))
     m, step = _side(problem.columns), min(step, _side(problem.depth))
-    return list(dict.fromkeys([(m, 128, step), (min(m, 64), 128, step), (m, 64, step), (min(m, 64), 256, step)]))
+    return list(dict.fromkeys([(m, 256 if m == 32 else 128, step), (min(m, 64), 128, step)]))
 
 
 def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:

@@ -90,7 +90,7 @@ def _shapes(problem: PoolProblem) -> list[tuple[tuple[int, int, int], int]]:
     if jobs.channels_last(problem):
         vector = VECTOR_BYTES // max(problem.dtype.itemsize, 2)
         small, large = ((1, 1, 1), vector), ((1, 2, 2), vector // 2)
-        return [large, small] if backward or overlap >= 4 else [small, large]
+        return [large, small] if backward or overlap >= 4 or problem.taps > 16 else [small, large]
     # Neighbouring lanes must stay neighbours in memory, so the innermost axis has no patch.
     small, large = ((1, 1, 0), 4), ((1, 4, 0), 2)
     if not backward:

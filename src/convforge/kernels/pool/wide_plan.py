@@ -60,6 +60,11 @@ def _build(recipe: Recipe, problem: PoolProblem, name: str, tile: tuple[int, int
         recipe.steps.append(Launch(name, wide_pool, cdiv(math.prod(counts), tile[0]), args, options))
 
 
+def _fills(problem: PoolProblem, device: Device) -> bool:
+    """Whether the results alone give every processor work."""
+    return math.prod(problem.sizes) >= 2048 * device.processors
+
+
 def _tiles(problem: PoolProblem, device: Device) -> list[tuple[int, int, int]]:
     """The likely best first: the one with the most taps that still loops a few times before it must reduce."""
     tiles = [(1, 1024, 1), (16, 64, 1), (64, 8, 1)]
@@ -68,14 +73,15 @@ def _tiles(problem: PoolProblem, device: Device) -> list[tuple[int, int, int]]:
         for area, taps, most in ((4096, 256, 16), (2048, 32, 64), (2048, 8, 64), (1024, 1, 256)):
             channels = math.gcd(most, problem.sizes[CHANNELS])
             tiles.append((area // taps // channels, taps, channels))
-        if math.prod(problem.sizes) >= 2048 * device.processors:  # the results alone fill the GPU
+        if _fills(problem, device):
             tiles.insert(0, tiles.pop())
     return sorted(tiles, key=lambda tile: 3 * tile[1] > problem.taps and tile[1])
 
 
-def suits(problem: PoolProblem) -> bool:
-    """Whether it beats a patch: a window that covers its image shares no taps, and must not be compiled in."""
-    return all(axis.output == 1 for axis in problem.window)
+def suits(problem: PoolProblem, device: Device) -> bool:
+    """Whether it beats a patch: for a window that covers its image, unless a lane can unroll that in vectors."""
+    unrolls = jobs.channels_last(problem) and problem.taps <= 64 and _fills(problem, device)
+    return all(axis.output == 1 for axis in problem.window) and not unrolls
 
 
 def ways(problem: PoolProblem, device: Device) -> list[Way | Refusal]:

@@ -63,10 +63,12 @@ def _step(problem: ConvProblem, device: Device) -> int:
     return step // 2 if step > least and cdiv(problem.depth, step // 2) % 2 else step
 
 
-def _worth_staging(factor: Operand, reads: float, along: tuple[int, ...]) -> bool:
+def _worth_staging(problem: ConvProblem, factor: Operand, reads: float, along: tuple[int, ...]) -> bool:
     """A pass of its own pays when the main kernel would redo a prologue or a scattered read many times."""
     tensor = factor.tensor
     scattered = tensor.sizes[CHANNELS] >= 8 and not any(tensor.strides[axis] == 1 for axis in along)
+    if factor.prologue is not None and products.needs_plain_operands(problem):
+        return True
     return reads > 2 and (factor.prologue is not None or scattered)
 
 
@@ -74,14 +76,14 @@ def _launch(recipe: Recipe, problem: ConvProblem, shape: Shape, kernel: object, 
     device, step = recipe.device, _step(problem, recipe.device)
     args = (*args, *map(tl.constexpr, (shape.m, shape.n, step)), *products.constants(problem, device))
     stage_bytes = (shape.m + shape.n) * step * max(problem.dtype.itemsize, 2)
-    stages = 2 if device.backend == "hip" else min(max(device.shared_bytes // _RESIDENT // stage_bytes, 2), 4)
+    stages = products.stages(problem, device, stage_bytes)
     recipe.steps.append(Launch(shape.name, kernel, programs, args, {"num_warps": shape.warps, "num_stages": stages}))
 
 
 def _build_taps(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
     device, columns = recipe.device, cdiv(problem.columns, shape.n)
-    a = _worth_staging(problem.a, problem.taps * columns, (CHANNELS,))
-    b = _worth_staging(problem.b, problem.pixels / shape.m, (1, CHANNELS))
+    a = _worth_staging(problem, problem.a, problem.taps * columns, (CHANNELS,))
+    b = _worth_staging(problem, problem.b, problem.pixels / shape.m, (1, CHANNELS))
     problem = staged(recipe, problem, a, b, pitched=problem.depth >= 8)
     cover = boxes.cover(problem, shape.m)
     with routed(recipe, problem.sizes, problem.results, cover.tiling(problem.groups, columns)) as targets:
@@ -104,8 +106,8 @@ def _weight_tiles(problem: ConvProblem, shape: Shape) -> tuple[int, int, int]:
 def _build_weight(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
     device = recipe.device
     groups, rows, columns = _weight_tiles(problem, shape)
-    a = _worth_staging(problem.a, problem.taps * rows, (CHANNELS,))
-    problem = staged(recipe, problem, a, _worth_staging(problem.b, columns, (CHANNELS,)), problem.depth >= 8)
+    a = _worth_staging(problem, problem.a, problem.taps * rows, (CHANNELS,))
+    problem = staged(recipe, problem, a, _worth_staging(problem, problem.b, columns, (CHANNELS,)), problem.depth >= 8)
     cover = boxes.cover(problem, _step(problem, device))
     tiles = groups * rows * columns
     slices = splits.choices(problem, cover.boxes, max(2 * _RESIDENT * device.processors // tiles, 1))[-1]

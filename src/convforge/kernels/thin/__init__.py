@@ -18,7 +18,7 @@ from .kernels import Fold, thin_taps, thin_weight
 
 _MAX_DEPTH = 7
 _MAX_TERMS = 512
-_MAX_ACCUMULATORS = 128 * 160  # in backward weight, where one program holds every term
+_MAX_ACCUMULATORS = 64 * 160  # in backward weight, where one program holds every term
 _STEP = 32  # terms
 _MAX_UNROLL = 6
 _SECONDS_PER_TERM = 4e-11  # gathered on one processor
@@ -57,8 +57,9 @@ def _gathered(operand: Operand, device: Device) -> Hook:
 def _launch(
     recipe: Recipe, problem: ConvProblem, name: str, kernel: object, programs: int, warps: int, *args: object
 ) -> None:
+    stages = 1 if len(problem.factors) > 2 else 2
     args = (*args, *products.constants(problem, recipe.device))
-    recipe.steps.append(Launch(name, kernel, programs, args, {"num_warps": warps, "num_stages": 2}))
+    recipe.steps.append(Launch(name, kernel, programs, args, {"num_warps": warps, "num_stages": stages}))
 
 
 def _build_taps(recipe: Recipe, problem: ConvProblem, name: str, pixels: int, width: int) -> None:
@@ -81,7 +82,11 @@ def _build_taps(recipe: Recipe, problem: ConvProblem, name: str, pixels: int, wi
 
 def _build_weight(recipe: Recipe, problem: ConvProblem, name: str, pixels: int, width: int) -> None:
     device, swapped = recipe.device, _swapped(problem)
-    problem = staged(recipe, problem, bool(problem.a.prologue) and not swapped, False, pitched=False)
+    plain = products.needs_plain_operands(problem)
+    a, b = (
+        bool(f.prologue) and (plain or gathered) for f, gathered in ((problem.a, not swapped), (problem.b, swapped))
+    )
+    problem = staged(recipe, problem, a, b, pitched=False)
     thin, wide = (problem.b, problem.a) if swapped else (problem.a, problem.b)
     cover, rows = _cover(problem, pixels), cdiv(_width(problem), width)
     most = max(device.processors * (4 if _fold(problem).terms <= 64 else 2) // (problem.groups * rows), 1)
@@ -115,11 +120,11 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
         return [Refusal("thin", fault)]
     terms, width = cdiv(_fold(problem).terms, _STEP) * _STEP, min(max(next_power_of_2(_width(problem)), 16), 128)
     weight, wide_type = problem.direction is Direction.BACKWARD_WEIGHT, problem.dtype.itemsize > 2
-    while width > 16 and ((weight and width * terms > _MAX_ACCUMULATORS // 2) or (wide_type and width > 64)):
+    while width > 16 and ((weight and width * terms > _MAX_ACCUMULATORS) or (wide_type and width > 64)):
         width //= 2
     rate = problem.groups * cdiv(_width(problem), width) * (terms + width) * _SECONDS_PER_TERM / device.processors
     found: list[Offer | Refusal] = []
-    for rank, pixels in enumerate((128, 64, 256)):
+    for rank, pixels in enumerate((64, 128) if width == 128 else (128, 64)):
         name = f"thin_{pixels}x{width}"
         build = functools.partial(
             _build_weight if weight else _build_taps, problem=problem, name=name, pixels=pixels, width=width
