@@ -77,7 +77,8 @@ def _job(
     return Job(
         arguments.factor_hook(problem.a, device, along, aligned=vector_axis is not None),
         arguments.factor_hook(problem.b, device, along, aligned=vector_axis is not None),
-        *hooks,
+        hooks[0],
+        hooks[1],
         map_leaves(tl.constexpr, shape.walks),
         problem.a.tensor.sizes[3:],
         covered[3:],
