@@ -56,11 +56,13 @@ def main() -> None:
         print(f"{name}: first call {firsts[name]:.2f} s, then {repeated:.1f} us")
 
     big, bank = last(64, 128, 28, 28), last(512, 128, 1, 1)
-    for label, filters, padding in (("3x3", w, 1), ("1x1", bank, 0)):
+    for label, filters, padding, activation in (("3x3", w, 1, F.silu), ("1x1", bank, 0, F.hardswish)):
         y = cf.conv(big, filters, padding=padding)
         scale = y[0, :, 0, 0]
         epilogues = {
-            "SiLU block": cf.fuse(block, scale, scale, y),
+            activation.__name__: cf.fuse(
+                lambda v, a, b, skip, f=activation: f(v * a[:, None, None] + b[:, None, None]) + skip, scale, scale, y
+            ),
             "statistics": lambda v: (v, v.sum((0, 2, 3)), (v * v).sum((0, 2, 3))),
         }
         for name, epilogue in epilogues.items():

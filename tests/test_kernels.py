@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+import triton
 from problems import CALLS, FP8, Problem, assert_exact, draw, integers, last, scattered
 
 import convforge as cf
@@ -43,8 +44,10 @@ def hooks(problem, device, seed):
 def hopper_problem(seed, ending="", channels=WIDE, calls=CALLS, **more):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
+    if ending and not triton.__version__.startswith("3.6"):
+        pytest.skip("halos need Triton 3.6")
     call = calls[seed % len(calls)]
-    dtype = HOPPER_TYPES[seed // 4 % (4 if call == "conv_backward_weight" else 6 if ending else 8)]
+    dtype = HOPPER_TYPES[seed // 4 % (4 if call == "conv_backward_weight" else 8)]
     for attempt in range(100):
         arrangement = "last" if seed % 5 < 3 else None
         problem = draw(seed * 100 + attempt, "cuda", call, dtype, channels=channels, arrangement=arrangement, **more)

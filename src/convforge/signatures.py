@@ -22,6 +22,8 @@ Layouts: TypeAlias = Sequence[str] | None
 OutDtype: TypeAlias = torch.dtype | Sequence[torch.dtype | None] | None
 Out: TypeAlias = Array | Sequence[Array | None] | None
 
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
 
 class Request(NamedTuple):
     operation: Operation | Pooling | None  # None for an element-wise function
@@ -48,13 +50,16 @@ def performed_by(perform: Callable[[Request], Any], gather: Callable[Arguments, 
 def _convolution(
     operation: Operation, a: Array, b: Array, bias: Array | None, fusions: tuple[Function, ...], *rest: Any
 ) -> Request:
-    (first, second, _), (a_op, b_op, epilogue) = operation.names, fusions
-    tensors: tuple[torch.Tensor, ...] = (as_tensor(first, a), as_tensor(second, b))
-    if bias is not None:
-        tensors += (as_tensor("bias", bias),)
+    """Every call pays for this, so the usual arguments pass without a further one."""
+    if type(a) not in _TENSORS or type(b) not in _TENSORS:
+        a, b = as_tensor(operation.names[0], a), as_tensor(operation.names[1], b)
+    tensors = (a, b) if bias is None else (a, b, as_tensor("bias", bias))
+    a_op, b_op, epilogue = fusions
     if a_op is not None or b_op is not None:
-        a_op, b_op = as_fusion(f"{first}_op", a_op), as_fusion(f"{second}_op", b_op)
-    return Request(operation, tensors, (a_op, b_op, as_fusion("epilogue", epilogue)), *rest)
+        a_op, b_op = as_fusion(f"{operation.names[0]}_op", a_op), as_fusion(f"{operation.names[1]}_op", b_op)
+    if epilogue is not None and type(epilogue) is not Fusion:
+        epilogue = as_fusion("epilogue", epilogue)
+    return tuple.__new__(Request, (operation, tensors, (a_op, b_op, epilogue)) + rest)
 
 
 def conv(

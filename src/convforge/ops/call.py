@@ -53,6 +53,19 @@ class Call:
     def _gpu(self) -> int | None:
         return self.device.index if self.device.type == "cuda" else None
 
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        """Whether it runs kernels for one bare result, with no workspace."""
+        bare = len(self.outputs) == 1 and not self.function.trace.is_tuple
+        return bare and self.program is not None and not self.program.workspace_bytes
+
+    def launch_plain(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        """`launch` for the commonest call, in fewer steps. It adds the result to `tensors`."""
+        result = allocator(self.device, self._gpu)(*self.outputs[0])
+        tensors.append(result)
+        self.program.runner(tensors, self.numbers, self.bits, None)  # type: ignore[union-attr]
+        return result
+
     def launch(self, tensors: list[torch.Tensor], outs: Sequence[torch.Tensor | None] = ()) -> list[torch.Tensor]:
         program, allocate = self.program, allocator(self.device, self._gpu)
         results: list[torch.Tensor] = []

@@ -35,7 +35,10 @@ def under_autocast(request: Request) -> Request:
 def run(request: Request) -> Any:
     if torch._C._is_any_autocast_enabled():
         request = under_autocast(request)
-    return perform(request, *look_up(request))
+    call, tensors, outs = look_up(request)
+    if outs or not call.is_plain or (torch._C._any_requires_grad(*tensors) and torch.is_grad_enabled()):
+        return perform(request, call, tensors, outs)
+    return call.launch_plain(tensors)
 
 
 def _run_as_is(request: Request) -> Any:

@@ -5,6 +5,7 @@ that happen to be 1 or a multiple of 16, and so compile again for new images.
 """
 
 import linecache
+import os
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -105,7 +106,9 @@ def compile_launch(launch: Launch, device: Device) -> CompiledKernel:
         key = identity(launch, device)
         if key not in _compiled:
             target = GPUTarget(device.backend, device.arch, device.warp_size)
-            _compiled[key] = triton.compile(_source(launch), target=target, options=dict(launch.options))
+            with triton.knobs.compilation.scope():  # line numbers cost a tenth of a compile; only profilers read them
+                triton.knobs.compilation.disable_line_info = os.environ.get("TRITON_DISABLE_LINE_INFO") != "0"
+                _compiled[key] = triton.compile(_source(launch), target=target, options=dict(launch.options))
         return _compiled[key]
 
 

@@ -8,7 +8,7 @@ import ctypes
 import functools
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cuda.bindings import driver
@@ -117,6 +117,7 @@ class _Block:
         self.parameters = ctypes.addressof(self.table)
 
         self.stream = 0
+        self.values: Sequence[int] = ()
         self.config = config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.programs, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = kernel.metadata.num_warps * 32, 1, 1
@@ -127,26 +128,34 @@ class _Block:
             overlap.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [overlap], 1
 
-
-class CudaLauncher:
-    def __init__(self, launch: Launch, device: Device) -> None:
-        self._launch, self._device = launch, device
-        self._kernel = compile_launch(launch, device)
-        verify_parameters(launch, self._kernel)
-        self._local = threading.local()
-
-    def __call__(self, values: Sequence[int], stream: int) -> None:
-        try:
-            block = self._local.block
-        except AttributeError:
-            block = self._local.block = _Block(self._launch, self._kernel, self._device, values)
-        for field, slot, offset in block.patches:
+    def bind(self, values: Sequence[int]) -> None:
+        self.values = ()  # should this fail half way, the block matches no call
+        for field, slot, offset in self.patches:
             field.value = values[slot] + offset
-        for entry in block.maps:
+        for entry in self.maps:
             address = values[entry[1]] + entry[2]
             if address != entry[3]:
                 _checked(driver.cuTensorMapReplaceAddress(entry[0], address))
                 entry[3] = address
+        self.values = values
+
+
+def launcher(launch: Launch, device: Device) -> Callable[[Sequence[int], int], None]:
+    """A function of a call's addresses and scalars, by slot, and of its stream."""
+    kernel, local, start = compile_launch(launch, device), threading.local(), driver.cuLaunchKernelEx
+    verify_parameters(launch, kernel)
+
+    def run(values: Sequence[int], stream: int) -> None:
+        try:
+            block = local.block
+        except AttributeError:
+            block = local.block = _Block(launch, kernel, device, values)
+        if values != block.values:  # a loop's allocations soon repeat
+            block.bind(values)
         if stream != block.stream:
             block.config.hStream = block.stream = stream
-        _checked(driver.cuLaunchKernelEx(block.config, block.function, block.parameters, 0))
+        reply = start(block.config, block.function, block.parameters, 0)
+        if reply[0]:
+            _checked(reply)
+
+    return run

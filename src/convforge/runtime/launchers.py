@@ -57,25 +57,25 @@ def _hip_launcher(launch: Launch, device: Device) -> Callable[[Sequence[int], in
 def _on_gpu(launches: Sequence[Launch], device: Device) -> Runner:
     prepare: Callable[[Launch, Device], Callable[[Sequence[int], int], None]] = _hip_launcher
     if device.backend == "cuda":
-        from .cuda import CudaLauncher
+        from .cuda import launcher
 
-        prepare = CudaLauncher
+        prepare = launcher
     index = device.index
     with torch.cuda.device(index):
         launchers = [prepare(launch, device) for launch in launches]
+    address_of = torch.Tensor.data_ptr
     current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
     def run(tensors: list[torch.Tensor], numbers: Any, bits: Sequence[int], workspace: torch.Tensor | None) -> None:
         if current_device() != index:
             with torch.cuda.device(index):
                 return run(tensors, numbers, bits, workspace)
-        values = [tensor.data_ptr() for tensor in tensors]
-        values += bits
+        values = [*map(address_of, tensors), *bits]
         if workspace is not None:
             values.append(workspace.data_ptr())
         stream = current_stream(index)
-        for launcher in launchers:
-            launcher(values, stream)
+        for start in launchers:
+            start(values, stream)
 
     return run
 

@@ -33,7 +33,7 @@ class Step:
     rows: float  # that TMA moves
     ragged_rows: float
     copies: float  # by each producer
-    promotes: bool = False
+    promotions: int = 0
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _slowest(*limits: float) -> float:
 
 def _step_cycles(shape: Shape, step: Step) -> float:
     multiplies = shape.m // 64 * step.depth_bytes / 32  # wgmma takes 64 rows by 32 bytes of depth
-    tensor_cores = multiplies * shape.n / 2 + step.promotes * shape.m * shape.n * _PROMOTION_CYCLES
+    tensor_cores = multiplies * shape.n / 2 + step.promotions * shape.m * shape.n * _PROMOTION_CYCLES
     shared = multiplies * 32 * (64 * len(shape.widths) + shape.n) / _SHARED_BYTES_PER_CYCLE
     tma = step.rows * _ROW_CYCLES + step.ragged_rows * _RAGGED_ROW_CYCLES
     return _slowest(tensor_cores, shared, tma, step.copies * _COPY_CYCLES)

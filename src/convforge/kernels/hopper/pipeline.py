@@ -159,15 +159,20 @@ def _pass_turn(turn: gl.shared_memory_descriptor, C: Config) -> None:
 
 
 @gluon.jit
-def _issue(S: Stages, work: gl.tuple, j: gl.tensor, ring: Ring, step: gl.tensor, onto: gl.tuple, C: Config) -> gl.tuple:
+def _await_step(S: Stages, work: gl.tuple, j: gl.tensor, ring: Ring, step: gl.tensor, C: Config) -> gl.tensor:
     slot, parity = _slot(step, C)
     mbarrier.wait(ring.full.index(slot), parity)
     if S.inspect is not None:
         S.inspect(work[0], work[1], j, ring, slot, C)
+    return slot
+
+
+@gluon.jit
+def _issue(ring: Ring, slot: gl.tensor, first: gl.constexpr, taps: gl.constexpr, onto: gl.tuple, C: Config) -> gl.tuple:
     issued = ()
     for i in gl.static_range(len(C.widths)):
         total = onto[i]
-        for tap in gl.static_range(C.run):
+        for tap in gl.static_range(first, first + taps):
             a, b = _operands(ring, slot, tap, i, C)
             total = hopper.warpgroup_mma(a, b, total, use_acc=not C.promotes, is_async=True)
         issued += (total,)
@@ -188,16 +193,20 @@ def _multiply(
     if C.promotes:
         parts = sums
         for j in range(steps):
-            parts = _settle(_issue(S, work, j, ring, first + j, parts, C), 0)
-            _release(ring, first + j, True, C)
-            added = ()
-            for i in gl.static_range(len(sums)):
-                added += (sums[i] + parts[i],)
-            sums = added
+            slot = _await_step(S, work, j, ring, first + j, C)
+            for tap in gl.static_range(C.run):
+                parts = _settle(_issue(ring, slot, tap, 1, parts, C), 0)
+                if tap == C.run - 1:
+                    _release(ring, first + j, True, C)
+                added = ()
+                for i in gl.static_range(len(sums)):
+                    added += (sums[i] + parts[i],)
+                sums = added
         _pass_turn(next_turn, C)
     elif steps > 0:  # if zeros could reach the last wait past an empty loop, ptxas would serialise every wgmma
         for j in range(steps):
-            sums = _settle(_issue(S, work, j, ring, first + j, sums, C), len(C.widths) * C.run)
+            slot = _await_step(S, work, j, ring, first + j, C)
+            sums = _settle(_issue(ring, slot, 0, C.run, sums, C), len(C.widths) * C.run)
             _release(ring, first + j - 1, j > 0, C)
         _pass_turn(next_turn, C)
         sums = _settle(sums, 0)

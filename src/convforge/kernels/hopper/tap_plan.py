@@ -155,7 +155,7 @@ def _work(problem: ConvProblem, shape: Shape, halo: Halo | None, steps: float) -
     rows, run = tiles.stage_rows(shape, halo) * cdiv(size, 128), halo.run if halo else 1
     ragged = rows / cdiv(depth, size) if depth % size and problem.groups == 1 else 0
     step = cost.Step(
-        size * run, rows, ragged, (1 + run * len(shape.widths)) * cdiv(size, 128), problem.dtype in dtypes.FP8
+        size * run, rows, ragged, (1 + run * len(shape.widths)) * cdiv(size, 128), run * (problem.dtype in dtypes.FP8)
     )
     images = [tensor for tensor in (*problem.written, *problem.epilogue.operands) if any(tensor.strides[3:])]
     operations = sum(bool(node.args) for node in problem.epilogue.expression.nodes)
@@ -174,9 +174,9 @@ def offer(given: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
         return Refusal(shape.name, f"{problem.columns} channels would leave half of the tile empty")
     if shape.halo and not HAS_ROWS_FROM:
         return Refusal(shape.name, "only Triton 3.6 lets a matrix start at any slab of shared memory")
-    halo = _halo(problem, shape, device) if shape.halo and problem.dtype not in dtypes.FP8 else None
+    halo = _halo(problem, shape, device) if shape.halo else None
     if shape.halo and halo is None:
-        return Refusal(shape.name, "it needs a run of taps at stride 1 that fits shared memory, and no fp8")
+        return Refusal(shape.name, "it needs a run of taps at stride 1 that fits shared memory")
 
     cover = boxes.cover(problem, shape.m, maps.MAX_BOX, halo)
     columns, steps = cdiv(problem.columns, shape.n), cdiv(problem.depth * size, step)
