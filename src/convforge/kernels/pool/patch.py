@@ -45,7 +45,7 @@ def _visit(axis: Slide, walk: Walk, block: tl.tensor, step: tl.tensor) -> tl.tup
     if walk.kind == "forward":
         offset, tap = step * axis.dilation, step
     elif walk.kind == "phased":
-        offset, tap = -step, axis.left + (step - (axis.left + walk.patch - 1) // axis.stride) * axis.stride
+        offset, tap = -step, (step - (axis.left + walk.patch - 1) // axis.stride) * axis.stride + axis.left
     elif walk.kind == "windows":
         offset, tap = -step, block * walk.patch + axis.left - (first - step) * axis.stride
     else:
