@@ -35,7 +35,7 @@ class Plan:
 
     @property
     def steps(self) -> tuple[str, ...]:
-        """The kernels in order: any "prologue" and "repack" passes, the main one, and any "reduce" of its sums."""
+        """The kernels in order: the main one, with any "prologue", "repack" and "reduce" passes."""
         return tuple(step.label for step in self._call.program.steps) if self._call.program else ()
 
     @property
