@@ -98,9 +98,28 @@ def _power(base: Term, exponent: Term) -> Term:
     return roots.get(power, roots[None])
 
 
+def _clamp_passes_ties() -> bool:
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        backward: Any = x.clamp_min(0).grad_fn
+        return bool(backward(torch.ones_like(x)))
+
+
+# At its bound, PyTorch 2.11 gives x the whole gradient. 2.14 gives it none against a number, and half against a tensor.
+_CLAMP_PASSES_TIES = _clamp_passes_ties()
+
+
+def _limit(op: str, extreme: str, x: Term, bound: Term | None) -> Term:
+    if bound is None:
+        return x
+    if _CLAMP_PASSES_TIES:
+        return apply(op, x, bound)
+    limited = apply(extreme, x, bound)
+    return where(x.equals(bound), bound, limited) if bound.op in ("scalar", "literal") else limited
+
+
 def _clamp(x: Term, low: Term | None = None, high: Term | None = None) -> Term:
-    x = x if low is None else apply("clamp_min", x, low)
-    return x if high is None else apply("clamp_max", x, high)
+    return _limit("clamp_max", "minimum", _limit("clamp_min", "maximum", x, low), high)
 
 
 def _hardtanh(x: Term, low: Like, high: Like) -> Term:
@@ -180,6 +199,8 @@ RULES: dict[str, Callable[..., Term]] = {
     "where": where,
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, high: _clamp(x, None, high),
     "fmax": lambda a, b: where((a >= b) | b.differs(b), a, b),
     "fmin": lambda a, b: where((a <= b) | b.differs(b), a, b),
     "nan_to_num": _nan_to_num,
