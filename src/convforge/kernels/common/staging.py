@@ -64,17 +64,22 @@ def scattered(result: Result) -> bool:
     return not result.summed and result.tensor.sizes[CHANNELS] >= 8 and result.tensor.strides[CHANNELS] != 1
 
 
-@contextmanager
-def detoured(recipe: Recipe, problem: ConvProblem, wanted: bool) -> Iterator[ConvProblem]:
-    """The problem with channels-last scratch for its scattered results, which are put in place on leaving the block."""
+def into_scratch(recipe: Recipe, problem: ConvProblem, wanted: bool) -> ConvProblem:
+    """The problem with channels-last scratch for its scattered results."""
     spatial, weight = range(3, len(problem.sizes)), problem.direction is Direction.BACKWARD_WEIGHT
     order = (0, 1, *spatial, CHANNELS) if weight else (1, *spatial, 0, CHANNELS)
     results = tuple(
         Result(recipe.scratch(result.tensor.dtype, problem.sizes, order)) if wanted and scattered(result) else result
         for result in problem.results
     )
-    yield replace(problem, results=results)
-    for made, result in zip(results, problem.results, strict=True):
+    return replace(problem, results=results)
+
+
+@contextmanager
+def detoured(recipe: Recipe, problem: ConvProblem, wanted: bool) -> Iterator[ConvProblem]:
+    """`into_scratch`, whose results are put in place on leaving the block."""
+    yield (diverted := into_scratch(recipe, problem, wanted))
+    for made, result in zip(diverted.results, problem.results, strict=True):
         if made is not result:
             elementwise.launch(recipe, copying(Operand(made.tensor), result.tensor), "repack", steady=CHANNELS)
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from ...problem.conv import ConvProblem
 from ...problem.expression import ElementwiseProblem
 from ...problem.geometry import Direction
+from ...problem.strided import SECTOR_BYTES
 from ...runtime.device import Device
 from ...runtime.steps import Integer, Launch, map_leaves
 from ..common import arguments, splits
@@ -23,7 +24,7 @@ from .stencil import Walk, stencil
 
 GROUPS = 0
 _LANES = 128
-_LINE_BYTES, _SECTOR_BYTES = 128, 32
+_LINE_BYTES = 128
 _RESIDENT_LANES = 512  # on a processor, at the registers that these kernels use
 
 
@@ -62,7 +63,7 @@ def _cluster(problem: ConvProblem, vector: int) -> int:
     if not groups_innermost(problem):
         return 1
     counts = range(cdiv(_LINE_BYTES, size), min(vectors, 4 * _LINE_BYTES))
-    return next((n for n in counts if vectors % n == 0 and n * size % _SECTOR_BYTES == 0), vectors)
+    return next((n for n in counts if vectors % n == 0 and n * size % SECTOR_BYTES == 0), vectors)
 
 
 def _job(

@@ -14,7 +14,7 @@ from ...runtime.gluon import HAS_ROWS_FROM
 from ...runtime.steps import Launch
 from ..common import arguments, boxes
 from ..common.boxes import Halo
-from ..common.staging import detoured, staged
+from ..common.staging import detoured, into_scratch, staged
 from ..common.sums import routed
 from ..common.terms import terms
 from ..family import Offer, Recipe, Refusal, cdiv, next_power_of_2
@@ -33,7 +33,7 @@ _SWIZZLE_ROWS = 8  # a matrix must start on a whole swizzle pattern
 def _depth_bytes(problem: ConvProblem, shape: Shape) -> int:
     """Of one step: a 128-byte swizzle row, unless a shorter one wastes less of the channels."""
     depth = problem.depth * problem.dtype.itemsize
-    tiny = shape.m * shape.n <= 64 * 64 and not shape.halo and problem.dtype not in dtypes.FP8
+    tiny = shape.m * shape.n <= 64 * 64 and problem.dtype not in dtypes.FP8
     if tiny and depth % 256 == 0:  # so small a step would be all barrier
         return 256
     return 32 if depth <= 32 else 64 if cdiv(depth, 64) % 2 and depth < 512 else 128
@@ -42,14 +42,13 @@ def _depth_bytes(problem: ConvProblem, shape: Shape) -> int:
 def _halo(problem: ConvProblem, shape: Shape, device: Device) -> Halo | None:
     """The longest run of taps that leaves the ring enough stages. Among equals, the last axis stays innermost."""
     sweeps, k, found = boxes.sweeps(problem), _depth_bytes(problem, shape) // problem.dtype.itemsize, []
-    with detoured(Recipe(device), problem, _detours(problem, shape)) as final:
-        shared_bytes = device.shared_bytes
+    final = into_scratch(Recipe(device), problem, _detours(problem, shape))
     for axis, sweep in enumerate(sweeps):
         for run in range(2, _MAX_RUN + 1) if sweep.step == sweep.phases == 1 else ():
             halo = Halo(axis, run, max(next_power_of_2(2 * (run - 1) * sweep.dilation), 8), sweep.dilation)
             if sweep.taps % run == 0 and shape.m >= _SWIZZLE_ROWS * halo.box:
                 one_stage = tiles.stage_bytes(problem, shape, k, halo)
-                room = shared_bytes - _exit(final, shape, one_stage, shared_bytes).bytes
+                room = device.shared_bytes - _exit(final, shape, one_stage, device.shared_bytes).bytes
                 found += [halo] * (tiles.stages(room, one_stage) >= _MIN_STAGES)
     return max(found, key=lambda halo: (halo.run, halo.axis == len(sweeps) - 2), default=None)
 

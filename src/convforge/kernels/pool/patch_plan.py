@@ -8,7 +8,7 @@ from dataclasses import replace
 import triton.language as tl
 
 from ...problem.pool import PoolProblem
-from ...problem.strided import VECTOR_BYTES
+from ...problem.strided import SECTOR_BYTES, VECTOR_BYTES
 from ...problem.window import Axis
 from ...runtime.steps import Launch
 from ..common.arguments import CHANNELS
@@ -21,7 +21,6 @@ _LANES = 128
 _MAX_TAPS = 256
 _MAX_UNROLLED = 36  # sources; more cost compile time and gain nothing
 _MAX_PATCH = 16
-_SECTOR_BYTES = 32
 _MAX_PHASES = 4
 
 
@@ -98,7 +97,7 @@ def _shapes(problem: PoolProblem) -> list[tuple[tuple[int, int, int], int]]:
     if all(axis.output == 1 for axis in problem.window):
         return [((0, 0, 0), 16), ((1, 4, 0), 4)]
     # Rows that end inside a sector make a tall patch write partial ones.
-    ragged = problem.window[-1].input * problem.dtype.itemsize % _SECTOR_BYTES
+    ragged = problem.window[-1].input * problem.dtype.itemsize % SECTOR_BYTES
     if problem.window[-1].stride == 1:
         return [((1, 8, 0), 2), large, small]
     return [small, large] if ragged and not problem.pooling.maximum else [large, small]
