@@ -18,7 +18,7 @@ import convforge as cf
 from convforge.planning.program import program_for
 from convforge.runtime import compiler, cuda
 from convforge.runtime import device as devices
-from convforge.runtime.gluon import HAS_ROWS_FROM
+from convforge.runtime.gluon import CAN_WIDEN
 
 
 def last(*shape, dtype=torch.float16):
@@ -51,7 +51,7 @@ def hopper_tiles(call):
     wide, narrow, count = layer(call, 2, torch.float16), layer(call, 2, torch.float16, 96, 96, stride=1), 0
     for candidate in program(wide, devices.H100).candidates:
         plan = narrow if candidate.name.endswith("halo") else wide
-        if candidate.name.startswith("hopper") and (HAS_ROWS_FROM or plan is wide):
+        if candidate.name.startswith("hopper") and (CAN_WIDEN or plan is wide):
             ptx = compiled(program(plan, devices.H100, candidate.name))[0].asm["ptx"]
             with tempfile.TemporaryDirectory() as folder:
                 with open(f"{folder}/kernel.ptx", "w") as file:

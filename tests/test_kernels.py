@@ -126,6 +126,18 @@ def test_patches(seed, device):
     run_some_candidate(problem, "patches", seed, **hooks(problem, device, seed) if seed >= 16 else {})
 
 
+@pytest.mark.parametrize("seed", [seed for seed in range(48) if CALLS[seed % 4] != "conv_backward_weight"])
+def test_folded_and_nan_stays_in_its_windows(seed, device):
+    def window(rng, rank):
+        return [rng.randint(1, 8 - 2 * rank) + 1 for _ in range(rank)], rng.choices((1, 2, 3), k=rank), [1] * rank
+
+    problem = accepted_by("folded", seed, device, channels=(1, 3, 4, 16), groups=(1,), window=window)
+    image = problem.args[0]
+    if image.dtype in (torch.float16, torch.bfloat16, torch.float32) and seed < 16 and image.numel() < 2000:
+        image[tuple(size // 2 for size in image.shape)] = torch.nan
+    run_some_candidate(problem, "folded", seed, **hooks(problem, device, seed) if seed >= 32 else {})
+
+
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_naive_with_groups_outermost(call, rank, device):

@@ -9,7 +9,21 @@ from ..problem.pool import PoolProblem
 from ..runtime.device import Device
 from .family import Offer, Refusal
 
+VERSION = 1  # raise it when stored timings would no longer rank the candidates
+
 Family: TypeAlias = Callable[[Any, Device], Sequence[Offer | Refusal]]
+
+
+def usable(device: Device) -> list[str]:
+    """The names of the families that can run on a device."""
+    if device.backend == "cpu":
+        return ["cpu"]
+    from . import hopper
+
+    names = [
+        family.__module__.rpartition(".")[2] for kind in (ConvProblem, PoolProblem) for family in families(kind, device)
+    ]
+    return [name for name in names if name != "hopper" or not hopper.device_fault(device)]
 
 
 def families(kind: type, device: Device) -> tuple[Family, ...]:
@@ -24,7 +38,7 @@ def families(kind: type, device: Device) -> tuple[Family, ...]:
             ElementwiseProblem: (cpu.elementwise_offers,),
         }
     else:
-        from . import direct, hopper, naive, patches, planar, pool, portable, thin
+        from . import direct, folded, hopper, naive, patches, planar, pool, portable, thin
         from .common import elementwise
 
         table = {
@@ -34,6 +48,7 @@ def families(kind: type, device: Device) -> tuple[Family, ...]:
                 thin.offers,
                 planar.offers,
                 patches.offers,
+                folded.offers,
                 portable.offers,
                 naive.offers,
             ),

@@ -1,11 +1,13 @@
 """What a kernel family hands to planning."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
+from ..problem.conv import ConvProblem
 from ..problem.strided import WORKSPACE, Strided, dense_strides
 from ..runtime.device import Device
 from ..runtime.steps import Step
@@ -48,6 +50,16 @@ class Offer:
 class Refusal:
     name: str
     reason: str
+
+
+def ranked(
+    build: Callable[..., None], problem: ConvProblem, tiles: Mapping[str, object], rate: float
+) -> list[Offer | Refusal]:
+    """Offers for named tiles that one estimate serves. The earlier are preferred."""
+    return [
+        Offer(name, partial(build, problem=problem, name=name, tile=tile), rate * problem.pixels, rate * (1 + i / 100))
+        for i, (name, tile) in enumerate(tiles.items())
+    ]
 
 
 def cdiv(a: int, b: int) -> int:

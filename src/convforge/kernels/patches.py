@@ -5,7 +5,7 @@ Each window's pixels become the channels of one. That is a permutation, so the c
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -16,7 +16,7 @@ from ..problem.geometry import Direction
 from ..problem.strided import VECTOR_BYTES, Strided, dense_strides
 from ..problem.window import Axis, Window
 from ..runtime.device import Device
-from . import hopper, portable
+from . import rewrites
 from .common import elementwise
 from .common.arguments import CHANNELS
 from .common.staging import copying
@@ -62,15 +62,13 @@ class _Folding:
     def result(self, problem: ConvProblem, image: bool) -> tuple[Strided, ElementwiseProblem]:
         """Where the pointwise layer puts its sum, and the pass that runs the epilogue on that."""
         split, rank = functools.partial(_split, window=self.window, image=image), len(self.window)
-        plain = problem.epilogue.expression.is_identity and not problem.results[0].summed
-        dtype = problem.written[0].dtype if plain else problem.accumulator
         sizes = split(replace(problem.written[0], sizes=problem.sizes)).sizes
-        folded, apart = self.scratch(dtype, sizes)
+        folded, apart = self.scratch(rewrites.sum_type(problem), sizes)
         results = tuple(
             Result(split(r.tensor), (*r.summed, *(axis + rank for axis in r.summed if axis > CHANNELS)))
             for r in problem.results
         )
-        if plain:
+        if rewrites.is_plain(problem):
             return folded, copying(Operand(apart), results[0].tensor)
         function = replace(problem.epilogue, operands=(apart, *map(split, problem.epilogue.operands)))
         return folded, ElementwiseProblem(sizes, function, results)
@@ -91,9 +89,9 @@ def _pointwise(recipe: Recipe, problem: ConvProblem) -> tuple[ConvProblem, Eleme
     return replace(layer, sizes=total.sizes, epilogue=unchanged, results=(Result(total),)), after
 
 
-def _build(recipe: Recipe, problem: ConvProblem, family: Callable[..., list[Offer | Refusal]], name: str) -> None:
+def _build(recipe: Recipe, problem: ConvProblem, name: str) -> None:
     layer, after = _pointwise(recipe, problem)
-    next(each for each in family(layer, recipe.device) if isinstance(each, Offer) and each.name == name).build(recipe)
+    rewrites.build(recipe, layer, name)
     if after is not None:
         elementwise.launch(recipe, after, "repack")
 
@@ -110,16 +108,13 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     layer = _pointwise(Recipe(device), problem)[0]
     channels = problem.columns if backward else problem.depth
     moving = 2 * channels * problem.taps * problem.dtype.itemsize / _BYTES_PER_SECOND / device.processors
-    for family in (hopper.offers, portable.offers):
-        if found := [each for each in family(layer, device) if isinstance(each, Offer)]:
-            break
     return [
         Offer(
             f"patches_{each.name}",
-            functools.partial(_build, problem=problem, family=family, name=each.name),
+            functools.partial(_build, problem=problem, name=each.name),
             each.seconds + moving * problem.pixels,
             each.rate + moving,
             each.size_class,
         )
-        for each in found
+        for each in rewrites.offers(layer, device)
     ]

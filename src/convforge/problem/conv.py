@@ -48,6 +48,7 @@ class ConvProblem:
     epilogue: Fused
     results: tuple[Result, ...]
     tf32: bool
+    slices: int = 0  # into which backward weight must cut its sum; 0 leaves that to the family
 
     def mapped(self, change: Callable[[Strided], Strided]) -> "ConvProblem":
         """With every tensor seen another way."""

@@ -191,7 +191,7 @@ def row_cover(sweeps: tuple[Sweep, ...], pixels: int) -> Cover:
 def cover(problem: ConvProblem, pixels: int, reach: int = 2**30, halo: Halo | None = None) -> Cover:
     """The box of `pixels` that needs the fewest steps. `reach` bounds its extent in memory along any axis."""
     if problem.direction is Direction.BACKWARD_WEIGHT:
-        return _best(sweeps(problem), pixels, reach, False, 1, False)
+        return _best(sweeps(problem), pixels, reach, False, 1, False, halo)
     # Channels-first tensors are read and written along the last axis, a 32-byte sector at a time.
     lines = [32 // r.tensor.dtype.itemsize for r in problem.results if not r.summed and r.tensor.strides[-1] == 1]
     # A sum over each image can be taken inside the tile only if the box stays in one image.

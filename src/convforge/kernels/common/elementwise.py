@@ -111,6 +111,8 @@ def launch(
 
     tiling = Tiling((row_axis,), (column_axis,), counts)
     with routed(recipe, problem.sizes, problem.results, tiling, column_axis) as targets:
+        if column_axis not in hinted:  # a thread would own a vector, and store it an element at a time
+            targets = tuple(target._replace(view=arguments.unaligned(target.view)) for target in targets)
         args = (
             arguments.hook(problem.function, tuple(map(operand_view, problem.function.operands))),
             targets,

@@ -36,6 +36,8 @@ def slice_bytes(problem: ConvProblem) -> int:
 
 def choices(problem: ConvProblem, boxes: int, most: int) -> list[int]:
     """Numbers of slices that leave none empty and keep the workspace small."""
+    if problem.slices:
+        return [cdiv(boxes, cdiv(boxes, problem.slices))]
     most = min(most, boxes, max(WORKSPACE_LIMIT // slice_bytes(problem), 1))
     return sorted({cdiv(boxes, cdiv(boxes, slices)) for slices in range(1, most + 1)})
 

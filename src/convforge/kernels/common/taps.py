@@ -145,6 +145,14 @@ def box_origin(axes: tl.tuple, number: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def outermost(corner: tl.tuple, AXIS: tl.constexpr) -> tl.tuple:
+    """Coordinates in the order of a box that has a halo along `AXIS`, if along any."""
+    if AXIS is not None:
+        corner = (corner[AXIS],) + corner[:AXIS] + corner[AXIS + 1 :]
+    return corner
+
+
+@triton.jit
 def place(
     axes: tl.tuple, tile: Tile, rows: tl.tensor, columns: tl.tensor, width: tl.tensor, number: tl.tensor
 ) -> tl.tuple:

@@ -102,8 +102,13 @@ def _widened(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def is_spoilt(tile: tl.tensor) -> tl.tensor:
+    """Zero times NaN is NaN, so a tile that was multiplied by zeros of our own must be summed again unless finite."""
+    return tl.sum(tl.sum(tile * 0.0, 1), 0) != 0.0
+
+
+@triton.jit
 def repaired(sum: Terms, tile: tl.tensor, index: tl.tuple, inside: tl.tuple) -> tl.tensor:
-    """Zero times NaN is NaN, so a tile that multiplied other groups by zeros is summed again if it is not finite."""
-    if tl.sum(tl.sum(tile * 0.0, 1), 0) != 0.0:
+    if is_spoilt(tile):
         tile = add_terms(sum, tl.where(False, tile, 0.0), index, inside)
     return tile

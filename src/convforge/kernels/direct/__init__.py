@@ -1,13 +1,12 @@
 """The direct family, in plain Triton: depthwise layers, and other groups of a few channels."""
 
-import functools
 import math
 
 from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
 from ...problem.strided import VECTOR_BYTES
 from ...runtime.device import Device
-from ..family import Offer, Refusal
+from ..family import Offer, Refusal, ranked
 from . import plan, stencil
 from .plan import Shape
 
@@ -71,9 +70,4 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     shapes = [shape for shape in _shapes(problem) if stencil.size(shape.walks) <= _MAX_PRODUCTS]
     build = plan.build_weight if weight else plan.build_taps
     named = {shape.name: shape for shape in shapes or [_shape(problem, 0, 0, 1)]}
-    return [
-        Offer(
-            name, functools.partial(build, problem=problem, shape=shape), rate * problem.pixels, rate * (1 + rank / 100)
-        )
-        for rank, (name, shape) in enumerate(named.items())
-    ]
+    return ranked(lambda recipe, problem, name, tile: build(recipe, problem, tile), problem, named, rate)

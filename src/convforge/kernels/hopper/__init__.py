@@ -9,6 +9,7 @@ import triton
 from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
 from ...runtime.device import Device
+from ..common.planes import flattened, is_pointwise
 from ..common.staging import with_passes
 from ..family import Offer, Refusal
 from .maps import MAX_STEP, needs_staging
@@ -26,14 +27,18 @@ def _triton_fault() -> str | None:
     return fault
 
 
+def device_fault(device: Device) -> str | None:
+    return _triton_fault() if device.hopper else "it needs an NVIDIA Hopper GPU"
+
+
 def _fault(problem: ConvProblem, device: Device) -> str | None:
-    if not device.hopper:
-        return "it needs an NVIDIA Hopper GPU"
+    if fault := device_fault(device):
+        return fault
     if problem.dtype == torch.float64 or (problem.dtype == torch.float32 and not problem.tf32):
         return "wgmma multiplies neither fp64 nor IEEE fp32"
     if any(axis.stride > MAX_STEP for axis in problem.window):
         return f"TMA walks strides of at most {MAX_STEP}"
-    return _triton_fault()
+    return None
 
 
 def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
@@ -41,6 +46,8 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
         return [Refusal("hopper", fault)]
     from . import tap_plan, tiles, weight_plan  # Gluon cannot be imported everywhere
 
+    if is_pointwise(problem):  # every box is then a run of neighbours, and only the last is not full
+        problem = flattened(problem, batch=True) or flattened(problem) or problem
     if problem.direction is Direction.BACKWARD_WEIGHT:
         replies = [weight_plan.offer(problem, device, shape) for shape in tiles.WEIGHT_SHAPES]
     else:

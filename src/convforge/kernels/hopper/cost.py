@@ -15,6 +15,7 @@ LAUNCH_SECONDS = 2.5e-6
 
 _SHARED_BYTES_PER_CYCLE = 128
 _ROW_CYCLES = 1.85  # TMA moves a row of up to 128 bytes at a time, however short
+_UNSHARED_ROW_CYCLES = 3.3  # L2 answers requests for one line together, if they come together
 _RAGGED_ROW_CYCLES = 5.0  # more for a row that it must fill with zeros
 _COPY_CYCLES = 110  # of the producer, for each TMA instruction
 _PROMOTION_CYCLES = 0.0136  # for each fp8 accumulator, at each step
@@ -23,6 +24,7 @@ _OPERATIONS_PER_CYCLE = 28
 _SUM_CYCLES = 21  # for each column of a tile
 _THROTTLE = 0.22  # the share of an idle processor's time that the others win back as clock and bandwidth
 _SHARPNESS = 3.2  # limits overlap, but not perfectly
+REPACK_SECONDS = 1.9e-6  # of a filter
 _REDUCE_SECONDS = 1e-6
 _REDUCE_BYTES_PER_SECOND = 2.2e12
 
@@ -34,6 +36,7 @@ class Step:
     ragged_rows: float
     copies: float  # by each producer
     promotions: int = 0
+    apart: bool = False  # whether the program reads what no other does at the time
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def _step_cycles(shape: Shape, step: Step) -> float:
     multiplies = shape.m // 64 * step.depth_bytes / 32  # wgmma takes 64 rows by 32 bytes of depth
     tensor_cores = multiplies * shape.n / 2 + step.promotions * shape.m * shape.n * _PROMOTION_CYCLES
     shared = multiplies * 32 * (64 * len(shape.widths) + shape.n) / _SHARED_BYTES_PER_CYCLE
-    tma = step.rows * _ROW_CYCLES + step.ragged_rows * _RAGGED_ROW_CYCLES
+    tma = step.rows * (_UNSHARED_ROW_CYCLES if step.apart else _ROW_CYCLES) + step.ragged_rows * _RAGGED_ROW_CYCLES
     return _slowest(tensor_cores, shared, tma, step.copies * _COPY_CYCLES)
 
 
@@ -69,6 +72,10 @@ def _tile_cycles(work: Work) -> tuple[float, float]:
     if shape.consumers == 1:
         return multiply + epilogue, 0
     return _slowest(multiply, (multiply + epilogue) / 2), epilogue
+
+
+def steps_to_store(work: Work) -> float:
+    return work.shape.m * work.shape.n * work.moved_bytes / _STORE_BYTES_PER_CYCLE / _step_cycles(work.shape, work.step)
 
 
 def seconds_per_tile(work: Work, processors: int) -> float:

@@ -95,10 +95,10 @@ def spread_filter(
     store(target, value, (digits[0], digits[1], digits[-1]) + digits[2:-1], [lane < size for _ in index], None)
 
 
-def block_diagonal(recipe: Recipe, filters: Operand, n: int, step: int) -> Operand:
+def block_diagonal(recipe: Recipe, filters: Operand, n: int, width: int, step: int) -> Operand:
     """The filter of `n` merged groups, padded with zeros to whole tiles: TMA is slow to make its own."""
     groups, columns, depth, *window = filters.tensor.sizes
-    sizes = (groups // n, cdiv(n * columns, 32) * 32, cdiv(n * depth, step) * step, *window)
+    sizes = (groups // n, cdiv(n * columns, width) * width, cdiv(n * depth, step) * step, *window)
     order = (0, 1, *range(3, len(sizes)), CHANNELS)
     spread = recipe.scratch(filters.tensor.dtype, sizes, order)
     args = (

@@ -65,12 +65,16 @@ def tap_strides(tensor: Strided) -> tuple[int, ...]:
     return tuple(stride // _tap_axis(tensor)[0] for stride in tensor.strides[3:])
 
 
+def pointer(tensor: Strided) -> Pointer:
+    return Pointer(tensor.slot, tensor.offset, tensor.dtype, tensor.alignment)
+
+
 def _map(
     tensor: Strided, axes: Sequence[tuple[int, int]], box: Sequence[int], steps: Sequence[int], tf32: bool
 ) -> TensorMap:
     """`axes` holds lengths and strides, outermost first."""
     return TensorMap(
-        Pointer(tensor.slot, tensor.offset, tensor.dtype, tensor.alignment),
+        pointer(tensor),
         sizes=tuple(size for size, _ in axes),
         strides=(*(stride or VECTOR_BYTES for _, stride in axes[:-1]), 1),
         box=tuple(box),

@@ -15,7 +15,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ...runtime.gluon import rows_from, sync_warps
+from ...runtime.gluon import run_roles, sync_warps
 from ..common.access import await_inputs
 
 
@@ -26,8 +26,6 @@ class Config(NamedTuple):
     widths: Any  # a tile's columns, as a sum of powers of two with an accumulator each
     n: Any
     k: Any
-    a_transposed: Any  # the operand lies with k outermost
-    b_transposed: Any
     accumulator: Any
     promotes: Any  # wgmma keeps about 14 bits of an fp8 sum, so each step is added into fp32 separately
     stages: Any
@@ -35,25 +33,25 @@ class Config(NamedTuple):
     consumers: Any
     consumer_registers: Any
     producer_registers: Any
-    producers: Any  # warps, which take the steps in turn
-    run: Any  # multiplies in one step: each with a `b` of its own, and `a` moved on by `shift` slabs
-    shift: Any
-    slabs: Any  # of `a` in one slot
+    parts: Any  # multiplies in one step
+    slabs: Any  # of the operand that has a halo, in one slot; 1 without
     slab_rows: Any
     slice_width: Any  # columns that the epilogue takes at a time
 
 
 class Stages(NamedTuple):
-    locate: Any  # (job, number, config) -> the work item and its steps
-    load: Any  # (job, item, ring, step, producer, config) -> step: issue that producer's copies for the item
+    count: Any  # (job) -> how many work items this program has
+    locate: Any  # (job, number, config) -> one of those, and its steps
+    load: Any  # (job, item, ring, step, config) -> step: issue the item's copies
     begin: Any  # (job, item, own, config), before the multiplies; or None
-    inspect: Any  # (job, item, j, ring, slot, config), before multiply j; or None
+    inspect: Any  # (job, item, j, ring, slot, config) -> how many parts of step j to multiply; None for all
+    operands: Any  # (job, ring, slot, part, piece, config) -> the matrices for one part and one of the widths
     finish: Any  # (job, item, slices, own, lap, config)
 
 
 class Ring(NamedTuple):
     a: Any
-    b: Any  # one for each of the widths
+    b: Any
     full: Any
     empty: Any
 
@@ -104,23 +102,10 @@ def _release(ring: Ring, step: gl.tensor, used: gl.tensor, C: Config) -> None:
 
 
 @gluon.jit
-def _position(wave: gl.tensor) -> gl.tensor:
-    """Odd waves run backward, so a program that drew a long tile draws a short one next."""
-    return gl.where(wave & 1 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
-
-
-@gluon.jit
-def _waves(items: gl.tensor) -> gl.tensor:
-    whole = items // gl.num_programs(0)
-    return whole + (whole * gl.num_programs(0) + _position(whole) < items).to(gl.int32)
-
-
-@gluon.jit
-def _produce(S: Stages, job: gl.tuple, ring: Ring, me: gl.constexpr, C: Config) -> None:
+def _produce(S: Stages, job: gl.tuple, ring: Ring, C: Config, _: gl.constexpr) -> None:
     step = 0
-    for wave in range(_waves(job.items)):
-        item, _ = S.locate(job, wave * gl.num_programs(0) + _position(wave), C)
-        step = S.load(job, item, ring, step, me, C)
+    for wave in range(S.count(job)):
+        step = S.load(job, S.locate(job, wave, C)[0], ring, step, C)
 
 
 @gluon.jit
@@ -139,14 +124,6 @@ def _zeros(ring: Ring, C: Config) -> gl.tuple:
 
 
 @gluon.jit
-def _operands(ring: Ring, slot: gl.tensor, tap: gl.constexpr, piece: gl.constexpr, C: Config) -> gl.tuple:
-    a, b = ring.a.index(slot * C.slabs + tap * C.shift), ring.b[piece].index(slot * C.run + tap)
-    if C.run > 1:
-        a = rows_from(a, C.m)
-    return a.permute((1, 0)) if C.a_transposed else a, b if C.b_transposed else b.permute((1, 0))
-
-
-@gluon.jit
 def _settle(pending: gl.tuple, in_flight: gl.constexpr) -> gl.tuple:
     done = hopper.warpgroup_mma_wait(in_flight, deps=pending)
     return done if len(pending) > 1 else (done,)
@@ -159,30 +136,28 @@ def _pass_turn(turn: gl.shared_memory_descriptor, C: Config) -> None:
 
 
 @gluon.jit
-def _await_step(S: Stages, work: gl.tuple, j: gl.tensor, ring: Ring, step: gl.tensor, C: Config) -> gl.tensor:
+def _await_step(ring: Ring, step: gl.tensor, C: Config) -> gl.tensor:
     slot, parity = _slot(step, C)
     mbarrier.wait(ring.full.index(slot), parity)
-    if S.inspect is not None:
-        S.inspect(work[0], work[1], j, ring, slot, C)
     return slot
 
 
 @gluon.jit
-def _issue(ring: Ring, slot: gl.tensor, first: gl.constexpr, taps: gl.constexpr, onto: gl.tuple, C: Config) -> gl.tuple:
+def _issue(
+    S: Stages, job: gl.tuple, ring: Ring, slot: gl.tensor, part: gl.constexpr, onto: gl.tuple, C: Config
+) -> gl.tuple:
     issued = ()
     for i in gl.static_range(len(C.widths)):
-        total = onto[i]
-        for tap in gl.static_range(first, first + taps):
-            a, b = _operands(ring, slot, tap, i, C)
-            total = hopper.warpgroup_mma(a, b, total, use_acc=not C.promotes, is_async=True)
-        issued += (total,)
+        a, b = S.operands(job, ring, slot, part, i, C)
+        issued += (hopper.warpgroup_mma(a, b, onto[i], use_acc=not C.promotes, is_async=True),)
     return issued
 
 
 @gluon.jit
 def _multiply(
     S: Stages,
-    work: gl.tuple,
+    job: gl.tuple,
+    item: gl.tuple,
     ring: Ring,
     first: gl.tensor,
     steps: gl.tensor,
@@ -191,22 +166,27 @@ def _multiply(
 ) -> gl.tuple:
     sums = _zeros(ring, C)
     if C.promotes:
-        parts = sums
+        short = sums
         for j in range(steps):
-            slot = _await_step(S, work, j, ring, first + j, C)
-            for tap in gl.static_range(C.run):
-                parts = _settle(_issue(ring, slot, tap, 1, parts, C), 0)
-                if tap == C.run - 1:
+            slot = _await_step(ring, first + j, C)
+            for part in gl.static_range(C.parts):
+                short = _settle(_issue(S, job, ring, slot, part, short, C), 0)
+                if part == C.parts - 1:
                     _release(ring, first + j, True, C)
                 added = ()
                 for i in gl.static_range(len(sums)):
-                    added += (sums[i] + parts[i],)
+                    added += (sums[i] + short[i],)
                 sums = added
         _pass_turn(next_turn, C)
     elif steps > 0:  # if zeros could reach the last wait past an empty loop, ptxas would serialise every wgmma
         for j in range(steps):
-            slot = _await_step(S, work, j, ring, first + j, C)
-            sums = _settle(_issue(ring, slot, 0, C.run, sums, C), len(C.widths) * C.run)
+            slot = _await_step(ring, first + j, C)
+            live = C.parts if S.inspect is None else S.inspect(job, item, j, ring, slot, C)
+            pending = _issue(S, job, ring, slot, 0, sums, C)
+            for part in gl.static_range(1, C.parts):
+                if S.inspect is None or part < live:
+                    pending = _issue(S, job, ring, slot, part, pending, C)
+            sums = _settle(pending, len(C.widths) * (C.parts if S.inspect is None else 1))
             _release(ring, first + j - 1, j > 0, C)
         _pass_turn(next_turn, C)
         sums = _settle(sums, 0)
@@ -229,67 +209,34 @@ def _slices(value: gl.tensor, width: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _consume(
-    S: Stages, job: gl.tuple, own: gl.tuple, ring: Ring, turn: gl.shared_memory_descriptor, me: gl.constexpr, C: Config
+    S: Stages, job: gl.tuple, own: gl.tuple, ring: Ring, turn: gl.shared_memory_descriptor, C: Config, me: gl.constexpr
 ) -> None:
     step = 0
-    for wave in range(_waves(job.items)):
-        item, steps = S.locate(job, wave * gl.num_programs(0) + _position(wave), C)
+    for wave in range(S.count(job)):
+        item, steps = S.locate(job, wave, C)
         if wave & (C.consumers - 1) == me:
             lap = (wave >> (C.consumers - 1)) & 1
             if S.begin is not None:
-                S.begin(job, item, own, C)
+                S.begin(job, item, own[me], C)
             # Taking turns also keeps a consumer within one lap of the ring, which parities rely on.
             if C.consumers == 2:
                 mbarrier.wait(turn.index(me), lap ^ (1 - me))
-            sums = _multiply(S, (job, item), ring, step, steps, turn.index(1 - me), C)
+            sums = _multiply(S, job, item, ring, step, steps, turn.index(1 - me), C)
             slices = ()
             for i in gl.static_range(len(sums)):
                 slices += _slices(sums[i], C.slice_width)
-            S.finish(job, item, slices, own, lap, C)
+            S.finish(job, item, slices, own[me], lap, C)
         step += steps
     tma.store_wait(0)  # shared memory must outlive the stores that read it
 
 
 @gluon.jit
-def run(S: Stages, job: gl.tuple, a: tma.tensor_descriptor, b: gl.tuple, own: gl.tuple, C: Config) -> None:
-    """`a` and `b` are tensor maps that show the operands' formats. `own` has an entry for each consumer."""
-    a_ring = matrices(a, C.stages * C.slabs, C.k if C.a_transposed else C.slab_rows, C.m if C.a_transposed else C.k)
-    b_ring = ()
-    for i in gl.static_range(len(C.widths)):
-        b_ring += (
-            matrices(
-                b[i], C.stages * C.run, C.k if C.b_transposed else C.widths[i], C.widths[i] if C.b_transposed else C.k
-            ),
-        )
-    ring = Ring(a_ring, b_ring, barriers(C.stages), barriers(C.stages))
+def run(S: Stages, job: gl.tuple, a: gl.shared_memory_descriptor, b: gl.tuple, own: gl.tuple, C: Config) -> None:
+    """`a` and `b` hold the operands of every slot. `own` has an entry for each consumer."""
+    ring = Ring(a, b, barriers(C.stages), barriers(C.stages))
     turn = barriers(2)
     await_inputs(True)
-    if C.consumers == 2:
-        gl.warp_specialize(
-            [
-                (_consume, (S, job, own[0], ring, turn, gl.constexpr(0), C)),
-                (_consume, (S, job, own[1], ring, turn, gl.constexpr(1), C)),
-                (_produce, (S, job, ring, gl.constexpr(0), C)),
-            ],
-            [4, 1],
-            [C.consumer_registers, C.producer_registers],
-        )
-    elif C.producers == 2:
-        gl.warp_specialize(
-            [
-                (_consume, (S, job, own[0], ring, turn, gl.constexpr(0), C)),
-                (_produce, (S, job, ring, gl.constexpr(0), C)),
-                (_produce, (S, job, ring, gl.constexpr(1), C)),
-            ],
-            [1, 1],
-            [C.producer_registers, C.producer_registers],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_consume, (S, job, own[0], ring, turn, gl.constexpr(0), C)),
-                (_produce, (S, job, ring, gl.constexpr(0), C)),
-            ],
-            [1],
-            [C.producer_registers],
-        )
+    run_roles(
+        (_consume, (S, job, own, ring, turn, C), C.consumers, gl.num_warps(), C.consumer_registers),
+        (_produce, (S, job, ring, C), 1, 1, C.producer_registers),
+    )

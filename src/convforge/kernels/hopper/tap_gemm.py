@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ...runtime.gluon import as_box, sync_warps
+from ...runtime.gluon import as_box, sync_warps, widened
 from ..common import taps
 from ..common.access import Hook, evaluate, store
 from ..common.formats import encode
@@ -26,6 +26,7 @@ class TapJob(NamedTuple):
     schedule: taps.Schedule
     source: Any  # tensor map [N, spatial..., G * depth]
     filters: Any  # for each of the widths, a tensor map [G, tap, width, depth] or [G, tap, depth, width]
+    transposed: Any  # constant: whether it is the second
     tap_strides: Any  # along the filter map's tap axis
     depth: Any
     width: Any
@@ -34,6 +35,7 @@ class TapJob(NamedTuple):
     output: Any  # a tensor map, or None
     residual: Any  # a tensor map for the epilogue's operand that is None; it lands in the staging buffers
     halo: Any  # constant: the axis of the box's halo, which its tensor maps have first; or None
+    shift: Any  # constant: slabs between the taps of a run
     run_step: Any  # along the filter map's tap axis, between the taps of a run
     exact: Any  # `Terms`, where a tile multiplies other groups by zeros; or None
     staged: Any  # constant: slices that the staging buffers hold
@@ -45,16 +47,45 @@ class Staging(NamedTuple):
 
 
 @gluon.jit
-def _locate(job: TapJob, number: gl.tensor, C: Config) -> gl.tuple:
-    tile = taps.locate(job.schedule, number)
+def _number(wave: gl.tensor) -> gl.tensor:
+    """Odd waves run backward, so a program that drew a long tile draws a short one next."""
+    position = gl.where(wave & 1 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
+    return wave * gl.num_programs(0) + position
+
+
+@gluon.jit
+def _count(job: TapJob) -> gl.tensor:
+    whole = job.items // gl.num_programs(0)
+    return whole + (_number(whole) < job.items).to(gl.int32)
+
+
+@gluon.jit
+def _locate(job: TapJob, wave: gl.tensor, C: Config) -> gl.tuple:
+    tile = taps.locate(job.schedule, _number(wave))
     return tile, taps.count_taps(tile) * ((job.depth + C.k - 1) // C.k)
 
 
 @gluon.jit
-def _in_map_order(job: TapJob, corner: gl.tuple) -> gl.tuple:
-    if job.halo is not None:
-        corner = (corner[job.halo],) + corner[: job.halo] + corner[job.halo + 1 :]
-    return corner
+def _load_step(
+    job: TapJob,
+    tile: taps.Tile,
+    corner: gl.tuple,
+    tap: gl.tensor,
+    channel: gl.tensor,
+    ring: Ring,
+    step: gl.tensor,
+    C: Config,
+) -> None:
+    slot, ready = pipeline.acquire(ring, step, C)
+    corner = taps.outermost(corner, job.halo) + (tile.group * job.depth + channel,)
+    tma.async_copy_global_to_shared(job.source, corner, ready, as_box(ring.a.index(slot * C.slabs), job.source))
+    for j in gl.static_range(C.parts):
+        column, own = tile.column * C.n, tap + j * job.run_step
+        for piece in gl.static_range(len(C.widths)):
+            where = (tile.group, own, channel, column) if job.transposed else (tile.group, own, column, channel)
+            buffer = as_box(ring.b[piece].index(slot * C.parts + j), job.filters[piece])
+            tma.async_copy_global_to_shared(job.filters[piece], where, ready, buffer)
+            column += C.widths[piece]
 
 
 @gluon.jit
@@ -76,22 +107,13 @@ def _load_taps(
             own = (tile.spans[i].tap + j * job.schedule.axes[i].tap_step) * job.tap_strides[i - 1]
             step = _load_taps(job, tile, corner + (at,), tap + own, channel, ring, step, C)
     else:
-        slot, ready = pipeline.acquire(ring, step, C)
-        corner = _in_map_order(job, corner) + (tile.group * job.depth + channel,)
-        tma.async_copy_global_to_shared(job.source, corner, ready, as_box(ring.a.index(slot * C.slabs), job.source))
-        for j in gl.static_range(C.run):
-            column, own = tile.column * C.n, tap + j * job.run_step
-            for piece in gl.static_range(len(C.widths)):
-                where = (tile.group, own, channel, column) if C.b_transposed else (tile.group, own, column, channel)
-                buffer = as_box(ring.b[piece].index(slot * C.run + j), job.filters[piece])
-                tma.async_copy_global_to_shared(job.filters[piece], where, ready, buffer)
-                column += C.widths[piece]
+        _load_step(job, tile, corner, tap, channel, ring, step, C)
         step += 1
     return step
 
 
 @gluon.jit
-def _load(job: TapJob, tile: taps.Tile, ring: Ring, step: gl.tensor, me: gl.constexpr, C: Config) -> gl.tensor:
+def _load(job: TapJob, tile: taps.Tile, ring: Ring, step: gl.tensor, C: Config) -> gl.tensor:
     # Channels outermost: all taps then read a block of channels while it is still in L2.
     for channel in range(0, job.depth, C.k):
         step = _load_taps(job, tile, (tile.spans[0].source,), gl.to_tensor(0), channel, ring, step, C)
@@ -99,8 +121,14 @@ def _load(job: TapJob, tile: taps.Tile, ring: Ring, step: gl.tensor, me: gl.cons
 
 
 @gluon.jit
+def _operands(job: TapJob, ring: Ring, slot: gl.tensor, tap: gl.constexpr, piece: gl.constexpr, C: Config) -> gl.tuple:
+    a, b = ring.a.index(slot * C.slabs + tap * job.shift), ring.b[piece].index(slot * C.parts + tap)
+    return widened(a, C.m, C.k) if job.halo is not None else a, b if job.transposed else b.permute((1, 0))
+
+
+@gluon.jit
 def _corner(job: TapJob, tile: taps.Tile, column: gl.tensor) -> gl.tuple:
-    pixel = _in_map_order(job, [span.first for span in tile.spans])
+    pixel = taps.outermost([span.first for span in tile.spans], job.halo)
     clipped: gl.constexpr = len(job.output.block_shape) == len(pixel) + 2
     return pixel + ((tile.group, column) if clipped else (tile.group * job.width + column,))
 
@@ -165,4 +193,10 @@ def tap_gemm(job: TapJob, C: Config) -> None:
             own += ((),)
         else:
             own += (Staging(pipeline.matrices(job.output, job.staged, C.m, C.slice_width), pipeline.barriers(1)),)
-    pipeline.run(Stages(_locate, _load, _begin, None, _finish), job, job.source, job.filters, own, C)
+    a, b = pipeline.matrices(job.source, C.stages * C.slabs, C.slab_rows, C.k), ()
+    for i in gl.static_range(len(C.widths)):
+        if job.transposed:
+            b += (pipeline.matrices(job.filters[i], C.stages * C.parts, C.k, C.widths[i]),)
+        else:
+            b += (pipeline.matrices(job.filters[i], C.stages * C.parts, C.widths[i], C.k),)
+    pipeline.run(Stages(_count, _locate, _load, _begin, None, _operands, _finish), job, a, b, own, C)

@@ -1,7 +1,6 @@
 """Fit a forward or backward-data problem to `tap_gemm`."""
 
 import functools
-import math
 from dataclasses import dataclass, replace
 
 import triton.language as tl
@@ -10,7 +9,7 @@ from ...problem import dtypes
 from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
 from ...runtime.device import Device
-from ...runtime.gluon import HAS_ROWS_FROM
+from ...runtime.gluon import CAN_WIDEN
 from ...runtime.steps import Launch
 from ..common import arguments, boxes
 from ..common.boxes import Halo
@@ -26,6 +25,7 @@ _STAGING_BYTES = 32 << 10  # for each consumer; more would cost the largest tile
 _MIN_STAGES = 3
 _MAX_FP8_ACCUMULATORS = 96
 _MAX_RUN = 8
+_RAGGED_IMAGE_SHARE = 0.5  # of the cost of a ragged row of the filter, which every processor reads at once
 _SHORT_SUM = 640
 _SWIZZLE_ROWS = 8  # a matrix must start on a whole swizzle pattern
 
@@ -91,15 +91,21 @@ def _detours(problem: ConvProblem, shape: Shape) -> bool:
     return interleaved or shape.accumulators > 128 or problem.depth * problem.taps <= _SHORT_SUM
 
 
-def _build(recipe: Recipe, given: ConvProblem, merged: int, shape: Shape, halo: Halo | None) -> None:
+def _mixes(problem: ConvProblem, merged: int, shape: Shape) -> bool:
+    """Whether a step reads other groups' channels."""
+    return merged > 1 or (
+        problem.groups > 1 and problem.depth * problem.dtype.itemsize % _depth_bytes(problem, shape) != 0
+    )
+
+
+def _build(recipe: Recipe, given: ConvProblem, merged: int, shape: Shape, halo: Halo | None, padded: bool) -> None:
     problem = groups.taps(given, merged)
     k = _depth_bytes(problem, shape) // problem.dtype.itemsize
-    mixes = merged > 1 or (problem.groups > 1 and problem.depth % k != 0)  # a step reads other groups' channels
-    if mixes:
-        problem = replace(problem, b=groups.block_diagonal(recipe, given.b, merged, k))
+    if padded:
+        problem = replace(problem, b=groups.block_diagonal(recipe, given.b, merged, shape.n, k))
     problem = staged(recipe, problem, *maps.needs_staging(problem))
     with detoured(recipe, problem, _detours(problem, shape)) as problem:
-        _launch(recipe, problem, shape, halo, (given.depth, given.columns) if mixes else None)
+        _launch(recipe, problem, shape, halo, (given.depth, given.columns) if _mixes(problem, merged, shape) else None)
 
 
 def _launch(
@@ -128,6 +134,7 @@ def _launch(
             schedule=cover.schedule(problem.groups, columns, device.processors),
             source=maps.source(a, cover, k, problem.tf32),
             filters=tuple(maps.filters(b, width, k, problem.tf32) for width in shape.widths),
+            transposed=tl.constexpr(maps.filter_axis(b) != arguments.CHANNELS),
             tap_strides=maps.tap_strides(b),
             depth=problem.depth,
             width=arguments.vector_length(problem.columns),
@@ -136,12 +143,12 @@ def _launch(
             output=output,
             residual=residual,
             halo=halo and tl.constexpr(halo.axis),
+            shift=tl.constexpr(halo.dilation if halo else 0),
             run_step=maps.tap_strides(b)[halo.axis - 1] * (-1 if cover.sweeps[-1].reversed else 1) if halo else 0,
             exact=terms(problem, device, blocks) if blocks and a.dtype.is_floating_point else None,
             staged=tl.constexpr(way.slices),
         )
-        transposed = (False, maps.filter_axis(b) != arguments.CHANNELS)
-        config = tiles.config(problem, shape, k, transposed, way.slice_width, device.shared_bytes - way.bytes, 56, halo)
+        config = tiles.config(problem, shape, k, way.slice_width, device.shared_bytes - way.bytes, 56, halo)
         recipe.steps.append(Launch(shape.name, tap_gemm, min(items, device.processors), (job, config), shape.options))
 
 
@@ -149,13 +156,21 @@ def _without(members: tuple, index: int | None) -> tuple:
     return tuple(None if i == index else member for i, member in enumerate(members))
 
 
-def _work(problem: ConvProblem, shape: Shape, halo: Halo | None, steps: float) -> cost.Work:
+def _step(problem: ConvProblem, shape: Shape, halo: Halo | None, padded: bool) -> cost.Step:
+    """A row is ragged if it passes the end of its tensor, which none of a `padded` filter does."""
     size, depth = _depth_bytes(problem, shape), problem.depth * problem.dtype.itemsize
-    rows, run = tiles.stage_rows(shape, halo) * cdiv(size, 128), halo.run if halo else 1
-    ragged = rows / cdiv(depth, size) if depth % size and problem.groups == 1 else 0
-    step = cost.Step(
-        size * run, rows, ragged, (1 + run * len(shape.widths)) * cdiv(size, 128), run * (problem.dtype in dtypes.FP8)
+    pieces, run = cdiv(size, 128), halo.run if halo else 1
+    rows, filter_rows = tiles.stage_rows(shape, halo) * pieces, run * shape.n * pieces
+    short = (depth % size != 0 and problem.groups == 1) / cdiv(depth, size)
+    empty = 1 - problem.columns / cdiv(problem.columns, shape.n) / shape.n
+    ragged = (rows - filter_rows) * short * _RAGGED_IMAGE_SHARE + (not padded) * filter_rows * max(short, empty)
+    return cost.Step(
+        size * run, rows, ragged, (1 + run * len(shape.widths)) * pieces, run * (problem.dtype in dtypes.FP8)
     )
+
+
+def _work(problem: ConvProblem, shape: Shape, halo: Halo | None, steps: float, padded: bool) -> cost.Work:
+    step, run = _step(problem, shape, halo, padded), halo.run if halo else 1
     images = [tensor for tensor in (*problem.written, *problem.epilogue.operands) if any(tensor.strides[3:])]
     operations = sum(bool(node.args) for node in problem.epilogue.expression.nodes)
     sums = sum(bool(result.summed) for result in problem.results)
@@ -171,7 +186,7 @@ def offer(given: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
         return Refusal(shape.name, "fp8 needs a second set of accumulators, which does not fit beside this tile")
     if shape.n > 32 and problem.columns <= shape.n // 2:
         return Refusal(shape.name, f"{problem.columns} channels would leave half of the tile empty")
-    if shape.halo and not HAS_ROWS_FROM:
+    if shape.halo and not CAN_WIDEN:
         return Refusal(shape.name, "only Triton 3.6 lets a matrix start at any slab of shared memory")
     halo = _halo(problem, shape, device) if shape.halo else None
     if shape.halo and halo is None:
@@ -182,14 +197,14 @@ def offer(given: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
     lanes = problem.groups * columns
     if cover.visits * steps * lanes >= 2**30 * device.processors:
         return Refusal(shape.name, "it counts a processor's steps in 32 bits")
-    steady = _work(problem, shape, halo, problem.taps / cover.phases * steps)
-    actual = replace(steady, steps=cover.visits / cover.boxes * steps / math.prod(cover.runs))
-    seconds = cost.seconds(actual, cover.boxes * lanes, device.processors, given.bytes, cover.phases > 1)
+
+    def seconds(padded: bool) -> float:
+        work = _work(problem, shape, halo, cover.visits / cover.boxes * steps, padded)
+        main = cost.seconds(work, cover.boxes * lanes, device.processors, given.bytes, cover.phases > 1)
+        return main + (padded or maps.needs_staging(problem)[1]) * cost.REPACK_SECONDS
+
+    padded = _mixes(problem, merged, shape) or seconds(True) < seconds(False)
+    steady = _work(problem, shape, halo, problem.taps / cover.phases * steps, True)
     rate = cost.seconds_per_tile(steady, device.processors) * lanes * cover.phases / shape.m
-    return Offer(
-        shape.name,
-        functools.partial(_build, given=given, merged=merged, shape=shape, halo=halo),
-        seconds,
-        rate,
-        shape.size_class,
-    )
+    build = functools.partial(_build, given=given, merged=merged, shape=shape, halo=halo, padded=padded)
+    return Offer(shape.name, build, seconds(padded), rate, shape.size_class)

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from ...problem import dtypes
 from ...problem.conv import ConvProblem
+from ...problem.geometry import Direction
 from ...runtime.steps import map_leaves
 from ..common.boxes import Halo
 from ..common.emit import TRITON_TYPES
@@ -90,9 +91,13 @@ WEIGHT_SHAPES = (
     _joint(256, 64, size_class=3),
     _single(64, 256, size_class=0),
     _single(64, 128, 64, size_class=0),
+    _joint(128, 128, size_class=1),
     _pingpong(128, 128, size_class=1),
     _joint(128, 64, size_class=2),
     _single(64, 64, size_class=2),
+    # Their width is that of a run of taps.
+    replace(_single(64, size_class=4), halo=True),
+    replace(_joint(128, size_class=4), halo=True),
 )
 
 
@@ -101,6 +106,8 @@ def stage_rows(shape: Shape, halo: Halo | None) -> int:
 
 
 def stage_bytes(problem: ConvProblem, shape: Shape, k: int, halo: Halo | None = None) -> int:
+    if halo and problem.direction is Direction.BACKWARD_WEIGHT:
+        return (shape.m * k + shape.n // halo.run * k // halo.box * halo.slabs) * problem.dtype.itemsize
     return stage_rows(shape, halo) * k * problem.dtype.itemsize
 
 
@@ -112,22 +119,18 @@ def config(
     problem: ConvProblem,
     shape: Shape,
     k: int,
-    transposed: tuple[bool, bool],
     slice_width: int,
     shared_bytes: int,
     producer_registers: int,
     halo: Halo | None = None,
-    producers: int = 1,
 ) -> Config:
     """`shared_bytes` is what the ring may use."""
-    one_stage = stage_bytes(problem, shape, k, halo)
+    one_stage, weight = stage_bytes(problem, shape, k, halo), problem.direction is Direction.BACKWARD_WEIGHT
     plain = Config(
         m=shape.m,
         widths=shape.widths,
         n=shape.n,
         k=k,
-        a_transposed=transposed[0],
-        b_transposed=transposed[1],
         accumulator=TRITON_TYPES[problem.accumulator],
         promotes=problem.dtype in dtypes.FP8,
         stages=stages(shared_bytes, one_stage),
@@ -135,11 +138,9 @@ def config(
         consumers=shape.consumers,
         consumer_registers=(_REGISTERS - producer_registers) // 2,
         producer_registers=producer_registers,
-        producers=producers,
-        run=halo.run if halo else 1,
-        shift=halo.dilation if halo else 0,
+        parts=(halo.box if weight else halo.run) if halo else 1,
         slabs=halo.slabs if halo else 1,
-        slab_rows=shape.m // halo.box if halo else shape.m,
+        slab_rows=(k if weight else shape.m) // (halo.box if halo else 1),
         slice_width=slice_width,
     )
     return map_leaves(tl.constexpr, plain)

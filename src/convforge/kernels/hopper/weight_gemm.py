@@ -1,66 +1,82 @@
-"""Backward weight: [channels of dy] x [taps and channels of x], summed over one slice of the pixels.
+"""Backward weight: [channels of dy] x [taps and channels of x], summed over the pixels.
 
 A step is one box of pixels. The tile's columns are chunks, each a few channels under one tap, so a
-layer with few channels still fills a wide tile and reads dy once for several taps.
+layer with few channels still fills a wide tile and reads dy once for several taps. With a halo,
+they are a run of taps along the last axis, and x is read once too.
 """
 
 from typing import Any, NamedTuple
 
+import triton
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ...runtime.gluon import as_box, sync_warps
+from ...runtime.gluon import as_box, sync_warps, widened
 from ..common import taps
-from ..common.access import Hook, divide, finish, unravel
-from ..common.splits import Split, slice_of
-from . import pipeline
+from ..common.access import await_inputs, divide, finish, unravel
+from . import pieces, pipeline
 from .pipeline import Config, Ring, Stages
 
+# Pieces a power of two apart would share a few sets of L1, and be read one after another.
+PIECE_GAP = tl.constexpr(160)
 
-class WeightJob(NamedTuple):
-    items: Any
-    counts: Any  # divisors: slices, groups, row tiles, column tiles
+
+class Filter(NamedTuple):
+    """How tiles cover the result, and what becomes of it."""
+
+    counts: Any  # divisors: groups, row tiles, column tiles
     chunks: Any  # divisors: chunks of one tap's channels, then taps along each axis
-    axes: Any
-    split: Split
-    overhangs: Any  # whether any box passes the end of dy
-    dy: Any  # tensor map [N, spatial..., G * filters]
-    x: Any  # tensor map [N, spatial..., G * channels]
     last_chunk: Any
     filters: Any
     channels: Any
     blocks: Any  # divisors: the filters and the channels of one of the merged groups; or None
-    groups: Any  # before merging
-    epilogue: Hook
-    targets: Any
+    epilogue: Any
+    targets: Any  # like the epilogue, None in a kernel that leaves only pieces
+
+
+class WeightJob(NamedTuple):
+    result: Filter
+    cuts: pieces.Cuts
+    partial: Any  # a pointer to the pieces; None where every tile is whole
+    axes: Any
+    halo: Any  # constant: the last axis, which the tensor maps then have first; or None
+    overhangs: Any  # whether any box passes the end of dy
+    dy: Any  # tensor map [N, spatial..., G * filters]
+    x: Any  # tensor map [N, spatial..., G * channels]
 
 
 class Item(NamedTuple):
-    part: Any
     group: Any
     row: Any
     chunk: Any
     first_box: Any
     boxes: Any
+    place: Any
+
+
+@gluon.jit
+def _count(job: WeightJob) -> gl.tensor:
+    return pieces.count(job.cuts)
 
 
 @gluon.jit
 def _locate(job: WeightJob, number: gl.tensor, C: Config) -> gl.tuple:
-    part, group, row_tile, column_tile = unravel(number, job.counts)
-    first, boxes = slice_of(job.split, part)
-    return Item(part, group, row_tile * C.m, column_tile * (C.n // C.slice_width), first, boxes), boxes
+    tile, first, boxes, place = pieces.locate(job.cuts, number)
+    group, row_tile, column_tile = unravel(tile, job.result.counts)
+    return Item(group, row_tile * C.m, column_tile * (C.n // C.slice_width), first, boxes, place), boxes
 
 
 @gluon.jit
 def _chunk_offset(job: WeightJob, item: Item, i: gl.constexpr, C: Config) -> gl.tuple:
     """Where a chunk lies in x, for the box at the origin. Those past the last repeat it, and are never stored."""
-    digits = unravel(gl.minimum(item.chunk + i, job.last_chunk), job.chunks)
+    digits = unravel(gl.minimum(item.chunk + i, job.result.last_chunk), job.result.chunks)
     offset = ()
     for axis in gl.static_range(1, len(job.axes)):
         offset += (digits[axis] * job.axes[axis].move.value - job.axes[axis].shift,)
-    return offset + (item.group * job.channels + digits[0] * C.slice_width,)
+    return offset + (item.group * job.result.channels + digits[0] * C.slice_width,)
 
 
 @gluon.constexpr_function
@@ -69,69 +85,176 @@ def _chunks_before(widths: Any, piece: int, width: int) -> int:
 
 
 @gluon.jit
-def _load(job: WeightJob, item: Item, ring: Ring, step: gl.tensor, me: gl.constexpr, C: Config) -> gl.tensor:
-    offsets = ()
-    for i in gl.static_range(C.n // C.slice_width):
+def _load_x(
+    job: WeightJob,
+    origin: gl.tuple,
+    offset: gl.tuple,
+    ready: gl.shared_memory_descriptor,
+    to: gl.shared_memory_descriptor,
+) -> None:
+    corner = (origin[0],)
+    for axis in gl.static_range(1, len(origin)):
+        corner += (origin[axis] * job.axes[axis].step + offset[axis - 1],)
+    tma.async_copy_global_to_shared(job.x, taps.outermost(corner, job.halo) + (offset[-1],), ready, to)
+
+
+@gluon.jit
+def _load(job: WeightJob, item: Item, ring: Ring, step: gl.tensor, C: Config) -> gl.tensor:
+    offsets = (_chunk_offset(job, item, 0, C),)
+    for i in gl.static_range(1, C.n // C.slice_width if job.halo is None else 1):
         offsets += (_chunk_offset(job, item, i, C),)
-    for j in range((me - step) & (C.producers - 1), item.boxes, C.producers):
+    for j in range(item.boxes):
         origin = taps.box_origin(job.axes, item.first_box + j)
         slot, ready = pipeline.acquire(ring, step + j, C)
-        corner = origin + (item.group * job.filters + item.row,)
+        corner = taps.outermost(origin, job.halo) + (item.group * job.result.filters + item.row,)
         tma.async_copy_global_to_shared(job.dy, corner, ready, as_box(ring.a.index(slot), job.dy))
-        for piece in gl.static_range(len(C.widths)):
-            chunks = as_box(ring.b[piece].index(slot), job.x, C.widths[piece] // C.slice_width)
-            for i in gl.static_range(C.widths[piece] // C.slice_width):
-                offset = offsets[_chunks_before(C.widths, piece, C.slice_width) + i]
-                at = (origin[0],)
-                for axis in gl.static_range(1, len(origin)):
-                    at += (origin[axis] * job.axes[axis].step + offset[axis - 1],)
-                tma.async_copy_global_to_shared(job.x, at + (offset[-1],), ready, chunks.index(i))
+        if job.halo is not None:
+            _load_x(job, origin, offsets[0], ready, as_box(ring.b[0].index(slot * C.slabs), job.x))
+        else:
+            for piece in gl.static_range(len(C.widths)):
+                chunks = as_box(ring.b[piece].index(slot), job.x, C.widths[piece] // C.slice_width)
+                for i in gl.static_range(C.widths[piece] // C.slice_width):
+                    offset = offsets[_chunks_before(C.widths, piece, C.slice_width) + i]
+                    _load_x(job, origin, offset, ready, chunks.index(i))
     return step + item.boxes
 
 
 @gluon.jit
-def _clear_overhang(job: WeightJob, item: Item, j: gl.tensor, ring: Ring, slot: gl.tensor, C: Config) -> None:
-    """Past its end dy is zero but x may not be, and zero times NaN would reach taps that never read it."""
+def _trim(job: WeightJob, item: Item, j: gl.tensor, ring: Ring, slot: gl.tensor, C: Config) -> gl.tensor:
+    """Past its end dy is zero but x may not be, and zero times NaN would reach taps that never read it.
+
+    Such rows of x are cleared. Along a halo other taps need them, so those slabs are not multiplied.
+    """
+    live = gl.to_tensor(C.parts)
     if job.overhangs != 0:
-        origin = taps.box_origin(job.axes, item.first_box + j)
-        crosses = False
-        for i in gl.static_range(1, len(origin)):
+        origin, crosses = taps.box_origin(job.axes, item.first_box + j), False
+        for i in gl.static_range(1, len(origin) - (job.halo is not None)):
             crosses |= origin[i] + (1 << job.axes[i].log_box) > job.axes[i].length
         if crosses:
             lanes: gl.constexpr = C.slice_width // 8
             layout: gl.constexpr = gl.BlockedLayout([1, 8], [32 // lanes, lanes], [gl.num_warps(), 1], [1, 0])
-            offsets = taps.box_offsets(job.axes, gl.arange(0, C.k, gl.SliceLayout(1, layout))[:, None])
+            offsets = taps.box_offsets(job.axes, gl.arange(0, C.slab_rows, gl.SliceLayout(1, layout))[:, None])
             inside = True
             for i in gl.static_range(1, len(origin)):
                 inside &= origin[i] + offsets[i] < job.axes[i].length
-            for piece in gl.static_range(len(C.widths)):
-                x = ring.b[piece].index(slot)
-                x.store(gl.where(inside, x.load(layout), 0.0))
+            for slab in range(C.slabs):
+                for piece in gl.static_range(len(ring.b)):
+                    x = ring.b[piece].index(slot * C.slabs + slab)
+                    x.store(gl.where(inside, x.load(layout), 0.0))
             hopper.fence_async_shared()
             sync_warps()
+        live = job.axes[-1].length - origin[-1]
+    return live
+
+
+@gluon.jit
+def _operands(
+    job: WeightJob, ring: Ring, slot: gl.tensor, slab: gl.constexpr, piece: gl.constexpr, C: Config
+) -> gl.tuple:
+    if job.halo is None:
+        dy, x = ring.a.index(slot), ring.b[piece].index(slot)
+    else:  # for one slab of dy, the next slab of x is the next tap
+        dy = ring.a.index(slot).slice(slab * C.slab_rows, C.slab_rows)
+        first = ring.b[0].index(slot * C.slabs + slab + _chunks_before(C.widths, piece, C.slice_width))
+        x = widened(first, C.slab_rows, C.widths[piece])
+    return dy.permute((1, 0)), x
+
+
+@triton.jit
+def _deliver(
+    result: Filter,
+    value: tl.tensor,
+    group: tl.tensor,
+    rows: tl.tensor,
+    chunk: tl.tensor,
+    within: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Finish some `rows` of one chunk."""
+    digits = unravel(chunk, result.chunks)
+    columns = digits[0] * WIDTH + within
+    index, inside = (group, rows, columns), (True, rows < result.filters, columns < result.channels)
+    if result.blocks is not None:  # only the blocks on the diagonal are wanted
+        own, row = divide(rows, result.blocks[0])
+        other, column = divide(columns, result.blocks[1])
+        index = (group * divide(result.filters, result.blocks[0])[0] + own, row, column)
+        inside = (True, inside[1], inside[2] & (own == other))
+    for axis in tl.static_range(1, len(digits)):
+        index, inside = index + (digits[axis],), inside + (True,)
+    finish(result.epilogue, result.targets, (value,), index, inside, index)
+
+
+@gluon.constexpr_function
+def _in_fours(rows: int, columns: int, warps: int) -> gl.DistributedLinearLayout:
+    """An accumulator after one shuffle: a thread holds four neighbours, and so a row of halves fills a sector."""
+    across = [[0, 1 << bit] for bit in (0, 1, *range(4, columns.bit_length() - 1))]
+    down = [[1 << bit, 0] for bit in range(rows.bit_length() - 1)]
+    last_warp = 3 + warps.bit_length()
+    registers, lanes = [*across, down[3], *down[last_warp:]], [[0, 8], [0, 4], *down[:3]]
+    return gl.DistributedLinearLayout(registers, lanes, down[4:last_warp], [], [rows, columns])
+
+
+@gluon.jit
+def _grid(layout: gl.constexpr, C: Config) -> gl.tuple:
+    rows = gl.arange(0, C.m, gl.SliceLayout(1, layout))[:, None]
+    return rows, gl.arange(0, C.slice_width, gl.SliceLayout(0, layout))[None, :]
 
 
 @gluon.jit
 def _finish(job: WeightJob, item: Item, slices: gl.tuple, own: gl.tuple, lap: gl.tensor, C: Config) -> None:
-    layout: gl.constexpr = slices[0].type.layout
-    rows = item.row + gl.arange(0, C.m, gl.SliceLayout(1, layout))[:, None]
-    for i in gl.static_range(len(slices)):
-        digits = unravel(item.chunk + i, job.chunks)
-        columns = digits[0] * C.slice_width + gl.arange(0, C.slice_width, gl.SliceLayout(0, layout))[None, :]
-        first, inside = item.part * job.groups, (True, rows < job.filters, columns < job.channels)
-        if job.blocks is None:
-            index = (first + item.group, rows, columns)
-        else:  # only the blocks on the diagonal are wanted
-            own, row = divide(rows, job.blocks[0])
-            other, column = divide(columns, job.blocks[1])
-            index = (first + item.group * divide(job.filters, job.blocks[0])[0] + own, row, column)
-            inside = (True, inside[1], inside[2] & (own == other))
-        for axis in gl.static_range(1, len(digits)):
-            index, inside = index + (digits[axis],), inside + (True,)
-        finish(job.epilogue, job.targets, (slices[i],), index, inside, index)
+    if job.result.targets is not None and item.place < 0:
+        layout: gl.constexpr = _in_fours(C.m, C.slice_width, gl.num_warps())
+        rows, columns = _grid(layout, C)
+        for i in gl.static_range(len(slices)):
+            value = gl.convert_layout(slices[i], layout)
+            _deliver(job.result, value, item.group, item.row + rows, item.chunk + i, columns, C.slice_width)
+    if job.partial is not None and item.place >= 0:
+        as_summed: gl.constexpr = slices[0].type.layout
+        down, across = _grid(as_summed, C)
+        # A chunk is stored in squares of 8 by 8, each of which one warp writes straight from its accumulators.
+        square = down // 8 * (C.slice_width // 8) + across // 8
+        start = job.partial + item.place * (C.m * C.n + PIECE_GAP) + square * 64 + down % 8 * 8 + across % 8
+        for i in gl.static_range(len(slices)):
+            gl.store(start + i * C.m * C.slice_width, slices[i])
 
 
 @gluon.jit
 def weight_gemm(job: WeightJob, C: Config) -> None:
-    like = [job.x for _ in C.widths]
-    pipeline.run(Stages(_locate, _load, None, _clear_overhang, _finish), job, job.dy, like, ((), ()), C)
+    a = pipeline.matrices(job.dy, C.stages, C.k, C.m)
+    if job.halo is None:
+        b = [pipeline.matrices(job.x, C.stages, C.k, width) for width in C.widths]
+    else:
+        b = (pipeline.matrices(job.x, C.stages * C.slabs, C.slab_rows, C.slice_width),)
+    pipeline.run(Stages(_count, _locate, _load, None, _trim, _operands, _finish), job, a, b, ((), ()), C)
+
+
+@triton.jit
+def add_pieces(
+    result: Filter,
+    cuts: pieces.Cuts,
+    partial: tl.tensor,
+    most: tl.tensor,
+    M: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """A program takes a `BLOCK` of one chunk of a cut tile, from `DEPTH` of its `most` pieces at a time."""
+    await_inputs(True)
+    blocks: tl.constexpr = M * WIDTH // BLOCK
+    number, offset = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK
+    own, chunk = number // CHUNKS, number % CHUNKS
+    start = partial + chunk * (M * WIDTH) + offset + tl.arange(0, BLOCK)[None, :]
+    total = tl.zeros([DEPTH, BLOCK], tl.float32)
+    for first in range(0, most, DEPTH):
+        place, exists = pieces.places(cuts, own, first + tl.arange(0, DEPTH)[:, None])
+        total += tl.load(start + place * (M * CHUNKS * WIDTH + PIECE_GAP), exists, 0.0)
+
+    across: tl.constexpr = min(BLOCK // 8, WIDTH)
+    down: tl.constexpr = BLOCK // across
+    value = tl.sum(total, 0).reshape(down // 8, across // 8, 8, 8).permute(0, 2, 1, 3).reshape(down, across)
+    group, row_tile, column_tile = unravel(cuts.whole + own, result.counts)
+    rows = row_tile * M + offset // (8 * WIDTH) * 8 + tl.arange(0, down)[:, None]
+    columns = tl.program_id(0) % (WIDTH // across) * across + tl.arange(0, across)[None, :]
+    _deliver(result, value, group, rows, column_tile * CHUNKS + chunk, columns, WIDTH)

@@ -4,20 +4,30 @@ import functools
 import math
 from dataclasses import replace
 
+import triton.language as tl
+
 from ...problem.conv import ConvProblem
 from ...runtime.device import Device
-from ...runtime.steps import Launch
-from ..common import arguments, boxes, splits
+from ...runtime.gluon import CAN_WIDEN
+from ...runtime.steps import Launch, Pointer
+from ..common import arguments, boxes
+from ..common.access import Target
+from ..common.boxes import Halo
 from ..common.staging import detoured, staged
-from ..family import Offer, Recipe, Refusal, cdiv
+from ..common.sums import routed
+from ..family import Offer, Recipe, Refusal, cdiv, next_power_of_2
 from . import cost, maps, tiles
 from . import groups as merging
+from .pieces import Cutting, cuttings, evenly
 from .tiles import Shape
-from .weight_gemm import WeightJob, weight_gemm
+from .weight_gemm import PIECE_GAP, Filter, WeightJob, add_pieces, weight_gemm
 
 _BORDER_SHARE = 0.12  # of the rows of x, in a typical padded image
-# Threads store their sums themselves, which costs as much as TMA moving so many bytes; 16-bit ones fill half sectors.
-_SLICE_STORE, _FINAL_STORE = 10, 20
+# Threads store their sums themselves, which costs as much as TMA moving so many bytes.
+_PIECE_STORE, _FINAL_STORE = 5, 8
+_ADDED_AT_ONCE = 8192  # by one program of the second kernel
+_MAX_HALO_COLUMNS = 320
+_SLAB_ROWS = 16  # the depth of one wgmma
 _LARGE_FILTER = 1 << 19  # elements; scattering fewer costs less than one more launch
 _PRODUCER_REGISTERS = 88  # it keeps the coordinates of every chunk
 
@@ -27,14 +37,20 @@ def _chunk(problem: ConvProblem) -> int:
     return 32 if cdiv(problem.depth, 32) % 2 and problem.depth < 256 else 64
 
 
-def _producers(problem: ConvProblem, shape: Shape) -> int:
-    """One warp cannot issue the copies of many narrow chunks as fast as they are multiplied."""
-    return 2 if shape.consumers == 1 and _chunk(problem) == 32 else 1
-
-
 def _pixels(shape: Shape) -> int:
     """In one step."""
-    return 128 if shape.m + shape.n <= 192 else 64
+    return 128 if shape.halo or shape.m + shape.n <= 192 else 64
+
+
+def _run(problem: ConvProblem) -> int:
+    """Taps along the last axis that can share one copy of x."""
+    axis, most = problem.window[-1], _MAX_HALO_COLUMNS // _chunk(problem)
+    runs = range(1, most + 1) if axis.stride == axis.dilation == 1 else (1,)
+    return max(run for run in runs if axis.filter % run == 0)
+
+
+def _halo(problem: ConvProblem, shape: Shape) -> Halo | None:
+    return Halo(len(problem.window), _run(problem), _pixels(shape) // _SLAB_ROWS, 1) if shape.halo else None
 
 
 def _counts(problem: ConvProblem, shape: Shape) -> tuple[int, int, int]:
@@ -50,73 +66,103 @@ def _merged(problem: ConvProblem, n: int) -> ConvProblem:
     return replace(problem, a=merging.image(problem.a, n), b=merging.image(problem.b, n), sizes=sizes)
 
 
-def _build(recipe: Recipe, given: ConvProblem, merged: int, shape: Shape, slices: int) -> None:
+def _result(recipe: Recipe, given: ConvProblem, merged: int, shape: Shape, targets: tuple[Target, ...]) -> Filter:
+    problem = _merged(given, merged)
+    chunks = cdiv(problem.depth, _chunk(problem))
+    return Filter(
+        counts=tuple(map(arguments.divisor, _counts(problem, shape))),
+        chunks=tuple(map(arguments.divisor, (chunks, *problem.sizes[3:]))),
+        last_chunk=chunks * problem.taps - 1,
+        filters=problem.sizes[1],
+        channels=arguments.vector_length(problem.depth),
+        blocks=tuple(map(arguments.divisor, given.sizes[1:3])) if merged > 1 else None,
+        epilogue=arguments.epilogue_hook(given.epilogue, recipe.device),
+        targets=targets,
+    )
+
+
+def _piece_size(shape: Shape) -> int:
+    return shape.m * shape.n + PIECE_GAP.value
+
+
+def _add_pieces(recipe: Recipe, result: Filter, cutting: Cutting, partial: Pointer, shape: Shape, chunk: int) -> None:
+    """The block depends on the count of tiles, and not of boxes, so that it is the same for every image."""
+    depth = min(max(next_power_of_2(recipe.device.processors // cutting.cut + 1), 4), 64)
+    block = min(_ADDED_AT_ONCE // depth, shape.m * chunk)
+    constants = map(tl.constexpr, (shape.m, shape.n // chunk, chunk, block, depth))
+    args, sums = (result, cutting.argument(), partial, cutting.most, *constants), cutting.cut * shape.m * shape.n
+    recipe.steps.append(Launch("reduce", add_pieces, sums // block, args, {"num_warps": 8}))
+
+
+def _build(recipe: Recipe, given: ConvProblem, merged: int, shape: Shape, cutting: Cutting) -> None:
     problem = _merged(given, merged)
     device, chunk, k = recipe.device, _chunk(problem), _pixels(shape)
     problem = staged(recipe, problem, *maps.needs_staging(problem))
-    cover = boxes.cover(problem, k, maps.MAX_BOX)
-    groups, rows, columns = _counts(problem, shape)
-    items = slices * groups * rows * columns
+    cover = boxes.cover(problem, k, maps.MAX_BOX, halo := _halo(problem, shape))
+    partial = maps.pointer(recipe.scratch(problem.accumulator, (cutting.pieces * _piece_size(shape),), (0,)))
     large = math.prod(given.sizes) >= _LARGE_FILTER
-    with detoured(recipe, given, large) as given, splits.sliced(recipe, given, slices) as (epilogue, targets):
+    with detoured(recipe, given, large) as given, routed(recipe, given.sizes, given.results) as targets:
+        result = _result(recipe, given, merged, shape, targets)
         job = WeightJob(
-            items=items,
-            counts=tuple(map(arguments.divisor, (slices, groups, rows, columns))),
-            chunks=tuple(map(arguments.divisor, (cdiv(problem.depth, chunk), *problem.sizes[3:]))),
-            axes=cover.axes(),
-            split=splits.Split(cover.boxes, cdiv(cover.boxes, slices)),
+            result=result if cutting.whole else result._replace(epilogue=None, targets=None),
+            cuts=cutting.argument(),
+            partial=partial if cutting.cut else None,
+            axes=replace(cover, halo=halo and replace(halo, run=1)).axes(),
+            halo=halo and tl.constexpr(halo.axis),
             overhangs=int(cover.overhangs),
             dy=maps.image(problem.b.tensor, cover, [1] * len(cover.box), shape.m),
             x=maps.source(problem.a.tensor, cover, chunk),
-            last_chunk=cdiv(problem.depth, chunk) * problem.taps - 1,
-            filters=problem.sizes[1],
-            channels=arguments.vector_length(problem.depth),
-            blocks=tuple(map(arguments.divisor, given.sizes[1:3])) if merged > 1 else None,
-            groups=given.groups,
-            epilogue=epilogue,
-            targets=targets,
         )
-        config = tiles.config(
-            problem,
-            shape,
-            k,
-            (True, True),
-            chunk,
-            device.shared_bytes,
-            _PRODUCER_REGISTERS,
-            producers=_producers(problem, shape),
-        )
-        programs = min(items, device.processors)
+        config = tiles.config(problem, shape, k, chunk, device.shared_bytes, _PRODUCER_REGISTERS, halo)
+        programs = min(cutting.programs, device.processors) if cutting.whole else cutting.programs
         recipe.steps.append(Launch(shape.name, weight_gemm, programs, (job, config), shape.options))
+        if cutting.cut:
+            _add_pieces(recipe, result, cutting, partial, shape, chunk)
+
+
+def _seconds(problem: ConvProblem, device: Device, shape: Shape, step: cost.Step, cutting: Cutting) -> float:
+    whole = cost.Work(shape, cutting.boxes, step, _FINAL_STORE)
+    if not cutting.cut:
+        return cost.seconds(whole, cutting.whole, device.processors, problem.bytes)
+    waves, busy = cutting.whole // device.processors, min(cutting.programs, device.processors)
+    stores = waves * _FINAL_STORE + _PIECE_STORE
+    work = cost.Work(shape, waves * cutting.boxes + cutting.length, replace(step, apart=cutting.helpers > 0), stores)
+    adding = cost.reduce_seconds(cutting.pieces * shape.m * shape.n * problem.accumulator.itemsize)
+    return cost.seconds(work, busy, device.processors, problem.bytes) + adding
 
 
 def offer(given: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
     if (merged := merging.count(given, 64)) is None:
         return Refusal(shape.name, "TMA needs each group, or run of groups, to start on 16 bytes")
     problem = _merged(given, merged)
+    if shape.halo:
+        width = _run(problem) * _chunk(problem)
+        shape = replace(shape, widths=tuple(bit for bit in (256, 128, 64, 32) if width & bit))
+        if not CAN_WIDEN or _run(problem) == 1:
+            return Refusal(shape.name, "it needs Triton 3.6, and a run of neighbouring taps at stride 1")
     size, filters, k = problem.dtype.itemsize, problem.sizes[1], _pixels(shape)
     if size != 2:
         return Refusal(shape.name, "backward weight needs both operands transposed, which wgmma does for 16 bits only")
     if shape.m > 64 and filters <= shape.m // 2:
         return Refusal(shape.name, f"{filters} channels would leave half of the tile empty")
 
-    cover = boxes.cover(problem, k, maps.MAX_BOX)
+    cover = boxes.cover(problem, k, maps.MAX_BOX, halo := _halo(problem, shape))
     groups, rows, columns = _counts(problem, shape)
     count = groups * rows * columns
     if cover.boxes * count >= 2**30 * device.processors:
         return Refusal(shape.name, "it counts a processor's steps in 32 bits")
-    chunks, own = shape.n // _chunk(problem), shape.m // 64
+    chunks, own = halo.slabs / halo.box if halo else shape.n // _chunk(problem), shape.m // 64
     padded = cdiv(problem.depth, _chunk(problem)) * _chunk(problem)
     ragged = own * (1 - filters / rows / shape.m) + chunks * (1 - problem.depth / padded) if groups == 1 else 0
     ragged += chunks * _BORDER_SHARE * any(axis.left for axis in problem.window)
-    step = cost.Step(k * size, (own + chunks) * k, ragged * k, (own + chunks) / _producers(problem, shape))
+    step = cost.Step(k * size, (own + chunks) * k, ragged * k, own + chunks)
 
-    def seconds(slices: int) -> float:
-        work = cost.Work(shape, cdiv(cover.boxes, slices), step, _SLICE_STORE if slices > 1 else _FINAL_STORE)
-        adding = cost.reduce_seconds(slices * splits.slice_bytes(given)) if slices > 1 else 0
-        return cost.seconds(work, count * slices, device.processors, problem.bytes) + adding
-
-    slices = min(splits.choices(given, cover.boxes, max(2 * device.processors // count, 8)), key=seconds)
+    estimate = functools.partial(_seconds, problem, device, shape, step)
+    overhead = cost.steps_to_store(cost.Work(shape, 1, step, _PIECE_STORE))
+    ways = cuttings(count, cover.boxes, device.processors, overhead)
+    cutting = evenly(count, cover.boxes, given.slices) if given.slices else min(ways, key=estimate)
+    if cutting.pieces * _piece_size(shape) >= 2**31:
+        return Refusal(shape.name, "it counts the sums of its slices in 32 bits")
     rate = cost.seconds_per_tile(cost.Work(shape, 1024, step, 0), device.processors) * count / (1024 * k)
-    build = functools.partial(_build, given=given, merged=merged, shape=shape, slices=slices)
-    return Offer(shape.name, build, seconds(slices), rate, shape.size_class)
+    build = functools.partial(_build, given=given, merged=merged, shape=shape, cutting=cutting)
+    return Offer(shape.name, build, estimate(cutting), rate, shape.size_class)

@@ -1,52 +1,25 @@
 """The planar family, in plain Triton: pointwise layers on channels-first tensors, with no change of layout."""
 
-import functools
-import itertools
 import math
-from dataclasses import replace
 
 import triton.language as tl
 
 from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
-from ...problem.strided import Strided
-from ...problem.window import Axis
+from ...problem.strided import Strided as Strided
+from ...problem.window import Axis as Axis
 from ...runtime.device import Device
 from ...runtime.steps import Launch
 from ..common import arguments, products, splits
 from ..common.arguments import CHANNELS
+from ..common.planes import PIXELS, flattened, is_pointwise
 from ..common.sums import Tiling, routed
-from ..family import Offer, Recipe, Refusal, cdiv, next_power_of_2
+from ..family import Offer, Recipe, Refusal, cdiv, next_power_of_2, ranked
 from .kernels import planar_taps, planar_weight
 
-PIXELS = 3
 _LEAST_ALIGNMENT = 8  # bytes; narrower loads cost more than a repack
 _FLOPS_PER_SECOND = 3.4e12  # on one processor
 _BYTES_PER_SECOND = 2e10
-
-
-def _is_plane(tensor: Strided) -> bool:
-    """Whether its spatial axes walk as one."""
-    moving = [(size, stride) for size, stride in zip(tensor.sizes[3:], tensor.strides[3:], strict=True) if size > 1]
-    return all(outer == size * stride for (_, outer), (size, stride) in itertools.pairwise(moving))
-
-
-def _plane(tensor: Strided) -> Strided:
-    step = next((stride for stride in reversed(tensor.strides[3:]) if stride), 0)
-    return replace(tensor, sizes=(*tensor.sizes[:3], math.prod(tensor.sizes[3:])), strides=(*tensor.strides[:3], step))
-
-
-def _flattened(problem: ConvProblem) -> ConvProblem | None:
-    tensors = (*problem.factors, *problem.epilogue.operands, *problem.written)
-    spatial = set(range(3, len(problem.sizes)))
-    if not all(map(_is_plane, tensors)) or any(
-        spatial & set(r.summed) not in (set(), spatial) for r in problem.results
-    ):
-        return None
-    area, flat = math.prod(axis.input for axis in problem.window), problem.mapped(_plane)
-    results = tuple(replace(r, summed=tuple(axis for axis in r.summed if axis <= PIXELS)) for r in flat.results)
-    sizes = (*problem.sizes[:3], math.prod(problem.sizes[3:]))
-    return replace(flat, window=(Axis(area, area, 1),), sizes=sizes, results=results)
 
 
 def _launch(
@@ -117,21 +90,14 @@ def _tiles(problem: ConvProblem) -> list[tuple[int, ...]]:
 
 def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     weight = problem.direction is Direction.BACKWARD_WEIGHT
-    pointwise = all(
-        (axis.filter, axis.stride, axis.left, axis.output) == (1, 1, 0, axis.input) for axis in problem.window
-    )
-    if not pointwise or problem.dtype.itemsize > (4 if products.uses_tf32(problem, device) else 2):
+    if not is_pointwise(problem) or problem.dtype.itemsize > (4 if products.uses_tf32(problem, device) else 2):
         return [Refusal("planar", "it is for 1x1 filters at stride 1 without padding, on tensor cores")]
-    flat = _flattened(problem)
+    flat = flattened(problem)
     images = () if flat is None else (flat.a.tensor, flat.b.tensor)[: 1 + weight]
     if flat is None or any(t.strides[PIXELS] != 1 or t.vector_bytes(PIXELS) < _LEAST_ALIGNMENT for t in images):
         return [Refusal("planar", f"it needs channels-first images whose planes start on {_LEAST_ALIGNMENT} bytes")]
     others = problem.sizes[1 if weight else CHANNELS]
     moved = problem.groups * (max(problem.depth, 16) + max(others, 16)) * problem.dtype.itemsize
     rate = max(problem.flops_per_pixel / _FLOPS_PER_SECOND, moved / _BYTES_PER_SECOND) / device.processors
-    found: list[Offer | Refusal] = []
-    for rank, tile in enumerate(_tiles(flat)):
-        name = f"planar_{'x'.join(map(str, tile))}"
-        build = functools.partial(_build_weight if weight else _build_taps, problem=flat, name=name, tile=tile)
-        found.append(Offer(name, build, rate * problem.pixels, rate * (1 + rank / 100)))
-    return found
+    tiles = {f"planar_{'x'.join(map(str, tile))}": tile for tile in _tiles(flat)}
+    return ranked(_build_weight if weight else _build_taps, flat, tiles, rate)

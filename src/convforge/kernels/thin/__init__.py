@@ -1,7 +1,5 @@
 """The thin family, in plain Triton: layers with a few channels on the summed side, such as a network's first."""
 
-import functools
-
 import triton.language as tl
 
 from ...problem.conv import ConvProblem, Operand
@@ -13,7 +11,7 @@ from ..common.access import Hook
 from ..common.arguments import CHANNELS
 from ..common.staging import repeats_input, stage, staged
 from ..common.sums import routed
-from ..family import Offer, Recipe, Refusal, cdiv, next_power_of_2
+from ..family import Offer, Recipe, Refusal, cdiv, next_power_of_2, ranked
 from .kernels import Fold, thin_taps, thin_weight
 
 _MAX_DEPTH = 7
@@ -57,12 +55,13 @@ def _gathered(operand: Operand, device: Device) -> Hook:
 def _launch(
     recipe: Recipe, problem: ConvProblem, name: str, kernel: object, programs: int, warps: int, *args: object
 ) -> None:
-    stages = 1 if len(problem.factors) > 2 else 2
+    stages = min(products.stages(problem, recipe.device, 1), 2)
     args = (*args, *products.constants(problem, recipe.device))
     recipe.steps.append(Launch(name, kernel, programs, args, {"num_warps": warps, "num_stages": stages}))
 
 
-def _build_taps(recipe: Recipe, problem: ConvProblem, name: str, pixels: int, width: int) -> None:
+def _build_taps(recipe: Recipe, problem: ConvProblem, name: str, tile: tuple[int, int]) -> None:
+    pixels, width = tile
     device, fold, last = recipe.device, _fold(problem), len(problem.sizes) - 1
     problem = staged(recipe, problem, problem.a.prologue is not None, False, pitched=False)
     filters = stage(recipe, problem.b, (0, *range(3, last + 1), CHANNELS, 1), pitched=True)
@@ -80,7 +79,8 @@ def _build_taps(recipe: Recipe, problem: ConvProblem, name: str, pixels: int, wi
         _launch(recipe, problem, name, thin_taps, cover.boxes * problem.groups * columns, pixels // 32, *args)
 
 
-def _build_weight(recipe: Recipe, problem: ConvProblem, name: str, pixels: int, width: int) -> None:
+def _build_weight(recipe: Recipe, problem: ConvProblem, name: str, tile: tuple[int, int]) -> None:
+    pixels, width = tile
     device, swapped = recipe.device, _swapped(problem)
     plain = products.needs_plain_operands(problem)
     a, b = (
@@ -123,11 +123,5 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     while width > 16 and ((weight and width * terms > _MAX_ACCUMULATORS) or (wide_type and width > 64)):
         width //= 2
     rate = problem.groups * cdiv(_width(problem), width) * (terms + width) * _SECONDS_PER_TERM / device.processors
-    found: list[Offer | Refusal] = []
-    for rank, pixels in enumerate((64, 128) if width == 128 else (128, 64)):
-        name = f"thin_{pixels}x{width}"
-        build = functools.partial(
-            _build_weight if weight else _build_taps, problem=problem, name=name, pixels=pixels, width=width
-        )
-        found.append(Offer(name, build, rate * problem.pixels, rate * (1 + rank / 100)))
-    return found
+    tiles = {f"thin_{pixels}x{width}": (pixels, width) for pixels in ((64, 128) if width == 128 else (128, 64))}
+    return ranked(_build_weight if weight else _build_taps, problem, tiles, rate)

@@ -13,6 +13,7 @@ from ..common.access import Hook, all_inside, await_inputs, finish, read_factor,
 from ..common.products import multiply
 from ..common.splits import Split, slice_of
 from ..common.taps import Schedule, box_offsets, box_origin, locate, place
+from ..common.terms import is_spoilt
 
 
 class Fold(NamedTuple):
@@ -147,7 +148,7 @@ def thin_weight(
         total, term = totals[i], tl.arange(0, N)[None, :] + i * N
         # dy has no padding, so a NaN in x must not meet the zeros around it: sum such a slice again, pixel by pixel.
         if SWAPPED and ACCUMULATOR.is_floating():
-            if tl.sum(total * 0.0) != 0.0:
+            if is_spoilt(total):
                 total = tl.zeros([M, N], ACCUMULATOR)
                 for number in range(boxes * K):
                     one = _pixels(axes, first + tl.cast(number, tl.int32) // K, tl.cast(number, tl.int32) % K)

@@ -1,0 +1,134 @@
+"""The folded family: layers with a few channels in the result, such as a network's last, or its first going backward.
+
+They would leave a tile nearly empty. So a block of neighbouring results becomes the channels of one, under a longer
+filter that has zeros where a tap does not reach. Neighbours share most of their sources, which are then read once.
+"""
+
+import functools
+import math
+from dataclasses import replace
+
+import triton.language as tl
+
+from ...problem import dtypes
+from ...problem.conv import ConvProblem, Operand
+from ...problem.expression import Expression, Fused, Result
+from ...problem.geometry import Direction
+from ...problem.strided import VECTOR_BYTES, memory_order
+from ...problem.window import Axis
+from ...runtime.device import Device
+from ...runtime.steps import Integer, Launch
+from .. import rewrites
+from ..common import arguments
+from ..common.access import Target
+from ..common.arguments import CHANNELS
+from ..common.staging import repeats_input
+from ..common.sums import routed
+from ..common.terms import terms
+from ..family import Offer, Recipe, Refusal, cdiv
+from .kernels import Fold, fold_filter, unfold
+
+_WIDTH = 32  # of the narrowest tile
+_MAX_COLUMNS = 8
+_MAX_STRIDE = 8
+_LANES = 1024
+_SECONDS_PER_RESULT = 3e-10  # to unfold, on one processor
+
+
+def _block(problem: ConvProblem) -> list[int]:
+    """Going backward it holds every phase. The last axis then grows to fill the tile."""
+    backward, last = problem.direction is Direction.BACKWARD_DATA, problem.window[-1]
+    block = [axis.stride if backward else 1 for axis in problem.window]
+    most = _MAX_STRIDE * last.stride if backward else _MAX_STRIDE // last.stride
+    while last.filter > last.stride and 2 * block[-1] <= most and 2 * math.prod(block) * problem.columns <= _WIDTH:
+        block[-1] *= 2
+    return block
+
+
+def _fold(axis: Axis, block: int, backward: bool) -> tuple[Axis, Fold]:
+    """The folded layer always runs forward."""
+    fold = functools.partial(Fold, arguments.divisor(block), axis.filter)
+    if not backward:
+        taps = (block - 1) * axis.stride + axis.filter
+        return Axis(axis.input, cdiv(axis.output, block), taps, block * axis.stride, 1, axis.left), fold(
+            0, -axis.stride, 1
+        )
+    left = max((axis.filter - 1 - axis.left) // axis.stride, 0)
+    taps = left + (block - 1 + axis.left) // axis.stride + 1
+    folded = Axis(axis.output, cdiv(axis.input, block), taps, block // axis.stride, 1, left)
+    return folded, fold(axis.left + left * axis.stride, 1, -axis.stride)
+
+
+def _before(recipe: Recipe, problem: ConvProblem) -> ConvProblem:
+    """Adds the pass that makes the folded layer's filter, and returns that layer."""
+    device, block, backward = recipe.device, _block(problem), problem.direction is Direction.BACKWARD_DATA
+    window, folds = zip(*(_fold(axis, n, backward) for axis, n in zip(problem.window, block, strict=True)), strict=True)
+    spatial, columns = range(3, len(problem.sizes)), cdiv(math.prod(block) * problem.columns, 8) * 8
+    sizes = (1, cdiv(columns, _WIDTH) * _WIDTH, problem.depth, *(axis.filter for axis in window))
+    order = (0, 1, *spatial, CHANNELS)
+    filters = recipe.scratch(problem.b.tensor.dtype, sizes, order, VECTOR_BYTES // problem.dtype.itemsize)
+    args = (
+        arguments.factor_hook(problem.b, device, None),
+        Target(arguments.view(filters, device, None), tl.constexpr(False), tl.constexpr(False)),
+        math.prod(sizes),
+        tuple(arguments.divisor(sizes[axis]) for axis in order[1:]),
+        folds,
+        arguments.divisor(problem.columns),
+        *map(tl.constexpr, (_LANES // 4, device.overlaps_launches)),
+    )
+    label = "prologue" if problem.b.prologue else "repack"
+    recipe.steps.append(Launch(label, fold_filter, cdiv(math.prod(sizes), _LANES // 4), args, {"num_warps": 4}))
+
+    sizes = (1, problem.batch, columns, *(axis.output for axis in window))
+    # Only a type that keeps NaN shows which sums the zeros spoilt.
+    dtype = rewrites.sum_type(problem) if problem.written[0].dtype in dtypes.HALF else problem.accumulator
+    sums = recipe.scratch(dtype, sizes, (0, 1, *spatial, CHANNELS))
+    unchanged = Fused(Expression.identity(problem.accumulator))
+    return ConvProblem(
+        Direction.FORWARD, window, problem.a, Operand(filters), sizes, unchanged, (Result(sums),), problem.tf32
+    )
+
+
+def _after(recipe: Recipe, problem: ConvProblem, layer: ConvProblem) -> None:
+    device, size = recipe.device, math.prod(problem.sizes)
+    order, wide = memory_order(problem.written[0].strides), size > 2**30
+    with routed(recipe, problem.sizes, problem.results, vector_axis=None) as targets:
+        args = (
+            arguments.view(layer.written[0], device, None),
+            terms(problem, device) if problem.dtype.is_floating_point else None,
+            arguments.epilogue_hook(problem.epilogue, device, None),
+            targets,
+            Integer(size, wide=wide),
+            tuple(arguments.divisor(problem.sizes[axis], wide) for axis in order),
+            tuple(tl.constexpr(order.index(axis)) for axis in range(len(order))),
+            tuple(map(tl.constexpr, _block(problem))),
+            *map(tl.constexpr, (problem.columns, _LANES, device.overlaps_launches)),
+        )
+        recipe.steps.append(Launch("repack", unfold, cdiv(size, _LANES), args, {"num_warps": 4}))
+
+
+def _build(recipe: Recipe, problem: ConvProblem, name: str) -> None:
+    layer = _before(recipe, problem)
+    rewrites.build(recipe, layer, name)
+    _after(recipe, problem, layer)
+
+
+def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
+    if problem.direction is Direction.BACKWARD_WEIGHT or problem.groups > 1 or problem.columns > _MAX_COLUMNS:
+        return [Refusal("folded", f"it is for images of at most {_MAX_COLUMNS} channels as the result, in one group")]
+    if repeats_input(problem) or any(axis.dilation > 1 for axis in problem.window) or problem.dtype.itemsize > 4:
+        return [Refusal("folded", "it takes no dilation, no padding but zeros, and no fp64")]
+    if not 1 < (block := math.prod(_block(problem))) <= 4 * _WIDTH // problem.columns:
+        return [Refusal("folded", "no block of results both shares sources and fits a tile")]
+    spread = math.prod(axis.stride for axis in problem.window) if problem.direction is Direction.BACKWARD_DATA else 1
+    unfolding = spread * problem.columns * _SECONDS_PER_RESULT / device.processors
+    return [
+        replace(
+            each,
+            name=f"folded_{each.name}",
+            build=functools.partial(_build, problem=problem, name=each.name),
+            seconds=each.seconds + unfolding * problem.pixels,
+            rate=each.rate * spread / block + unfolding,
+        )
+        for each in rewrites.offers(_before(Recipe(device), problem), device)
+    ]

@@ -1,0 +1,86 @@
+"""The passes before and after a folded layer."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..common.access import Divisor, Hook, Target, View, await_inputs, divide, finish, load, read_factor, store, unravel
+from ..common.terms import Terms, add_terms, is_spoilt
+
+
+class Fold(NamedTuple):
+    """One axis. For a block's result `e`, the folded tap `t` is the layer's `first + e * per_result + t * per_tap`."""
+
+    block: Divisor
+    taps: Any
+    first: Any
+    per_result: Any
+    per_tap: Any
+
+
+@triton.jit
+def fold_filter(
+    source: Hook,
+    target: Target,
+    size: tl.tensor,
+    sizes: tl.tuple,
+    folds: tl.tuple,
+    columns: Divisor,
+    LANES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """A lane's digits are its column, its taps and its channel. Columns past the block's are zero."""
+    await_inputs(OVERLAP)
+    lane, zero = tl.program_id(0) * LANES + tl.arange(0, LANES), tl.cast(0, tl.int32)
+    digits = unravel(tl.minimum(lane, size - 1), sizes)
+    rest, column = divide(digits[0], columns)
+    taps, exists = (), ()
+    for i in tl.static_range(len(folds) - 1, -1, -1):
+        rest, result = divide(rest, folds[i].block)
+        tap = folds[i].first + result * folds[i].per_result + digits[1 + i] * folds[i].per_tap
+        taps, exists = (tap,) + taps, ((tap >= 0) & (tap < folds[i].taps),) + exists
+    index = (zero, column, digits[-1]) + taps
+    wanted = rest == 0
+    for i in tl.static_range(len(exists)):
+        wanted &= exists[i]
+    value = tl.where(wanted, read_factor(source, index, [wanted for _ in index]), 0.0)
+    store(target, value, (zero, digits[0], digits[-1]) + digits[1:-1], [lane < size for _ in index], None)
+
+
+@triton.jit
+def _results(first: tl.tensor, size: tl.tensor, sizes: tl.tuple, digit_of: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
+    """The `index` and `inside` of so many results, in the order of their memory."""
+    lane = first + tl.arange(0, COUNT)[:, None]
+    digits = unravel(tl.minimum(lane, size - 1), sizes)
+    return [digits[position].to(tl.int32) for position in digit_of], [lane < size for _ in digits]
+
+
+@triton.jit
+def unfold(
+    sums: View,
+    exact: Terms,
+    epilogue: Hook,
+    targets: tl.tuple,
+    size: tl.tensor,
+    sizes: tl.tuple,
+    digit_of: tl.tuple,
+    BLOCK: tl.tuple,
+    COLUMNS: tl.constexpr,
+    LANES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    first = (tl.program_id(0).to(tl.int64) if sizes[0].magic is None else tl.program_id(0)) * LANES
+    index, inside = _results(first, size, sizes, digit_of, LANES)
+    place, block = tl.cast(0, tl.uint32), ()
+    for i in tl.static_range(len(BLOCK)):
+        at = index[3 + i].to(tl.uint32)
+        place, block = place * BLOCK[i] + at % BLOCK[i], block + ((at // BLOCK[i]).to(tl.int32),)
+    total = load(sums, (index[0], index[1], place.to(tl.int32) * COLUMNS + index[2]) + block, inside)
+    if exact is not None and is_spoilt(total.to(tl.float32)):
+        for start in range(0, LANES, 128):  # a few at a time, or this rare path would set the count of registers
+            few, live = _results(first + start, size, sizes, digit_of, 128)
+            finish(epilogue, targets, (add_terms(exact, tl.zeros([128, 1], tl.float32), few, live),), few, live, few)
+    else:
+        finish(epilogue, targets, (total,), index, inside, index)
