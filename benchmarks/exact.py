@@ -14,10 +14,10 @@ import typer
 from precompile import accepted, on_h100, precompile
 
 from convforge import reference
-from convforge.cli import POOLS
-from convforge.cli.cases import DIRECTIONS, Case
+from convforge.cli.cases import DIRECTIONS, POOLS, Case
 from convforge.cli.layers import Layer
 from convforge.cli.pools import Pool
+from convforge.cli.reading.table import as_pool
 
 
 def read(file: Path, dtype: str, pooling: bool) -> Iterator[Case]:
@@ -46,7 +46,7 @@ def main(
     cases = list(read(file, dtype, pooling))[first::step]
     layers = [Layer(case, d, precision="tf32") for case in cases for d in DIRECTIONS]
     if pooling:
-        layers = [Pool(case, op, d) for case in cases for op in POOLS for d in DIRECTIONS[:2]]
+        layers = [Pool(as_pool(case, op), d) for case in cases for op in POOLS for d in DIRECTIONS[:2]]
     plans = {layer: layer.plan(*layer.factors("meta")) for layer in layers}
     print(precompile(on_h100(plan, name) for plan in plans.values() for name in accepted(plan)), "kernels", flush=True)
     if compile_only:

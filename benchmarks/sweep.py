@@ -11,9 +11,10 @@ from precompile import accepted, on_h100, precompile
 
 from convforge import Plan, fuse
 from convforge.cli import epilogues
-from convforge.cli.cases import DEFAULT_LIST, DIRECTIONS, read_cases
+from convforge.cli.cases import DEFAULT_LIST, DIRECTIONS
 from convforge.cli.epilogues import Epilogue
 from convforge.cli.layers import Layer
+from convforge.cli.reading.listing import read_cases
 from convforge.runtime.timing import Timed, seconds
 
 

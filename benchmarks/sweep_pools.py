@@ -3,6 +3,7 @@
 import itertools
 import json
 import statistics
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +11,9 @@ import torch
 import typer
 from precompile import accepted, on_h100, precompile
 
-from convforge.cli.cases import DIRECTIONS, POOL_LIST, read_cases
+from convforge.cli.cases import DIRECTIONS, POOL_LIST
 from convforge.cli.pools import Pool
+from convforge.cli.reading.listing import read_cases
 from convforge.runtime.timing import Timed, seconds
 
 
@@ -33,10 +35,10 @@ def main(
     compile_only: bool = False,
 ) -> None:
     plans, losses = {}, []
-    for case, direction, last in itertools.product(read_cases(file, pooling=True), DIRECTIONS[:2], (True, False)):
+    for case, direction, last in itertools.product(read_cases(file), DIRECTIONS[:2], (True, False)):
         kept = torch.int16 if case.family == "global" else torch.uint8  # as under autograd
-        for op, index_dtype in (("max_pool", None), ("max_pool", kept), ("avg_pool", None)):
-            pool = Pool(case, op, direction, last, index_dtype=index_dtype)
+        saved = Pool(replace(case, index_mode="window"), direction, last, index_dtype=kept)
+        for pool in (Pool(case, direction, last), *[saved] * (case.op == "max_pool")):
             plans[pool] = pool.plan(*pool.factors("meta"))
     print(precompile(on_h100(plan, name) for plan in plans.values() for name in accepted(plan)), "kernels", flush=True)
     if compile_only:

@@ -4,10 +4,12 @@ import os
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from convforge.cli import app, bench
 from convforge.ops import describer, lookup
 from convforge.runtime.device import CPU
 
@@ -23,6 +25,11 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and KERNEL_DEVICE == "cpu":
         pytest.skip("needs a GPU")
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def own_store(monkeypatch, tmp_path):
+    monkeypatch.setenv("CONVFORGE_CACHE_DIR", str(tmp_path / "cache"))
 
 
 @pytest.fixture
@@ -42,3 +49,26 @@ def cpu(monkeypatch):
 @pytest.fixture(params=["device", "cpu"])
 def anywhere(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def command(monkeypatch):
+    """Runs `convforge` with the given words, where the kernels run."""
+    monkeypatch.setattr(bench, "_ceilings", lambda device: bench.Ceilings(1e11, 1e10))
+    return lambda *words, **more: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False, **more)
+
+
+@pytest.fixture
+def invoke(cpu, command, monkeypatch):
+    """The same on the CPU back end."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    return command
+
+
+@pytest.fixture
+def listed(tmp_path):
+    def save(text, encoding="utf-8"):
+        (tmp_path / "list.csv").write_bytes(text.encode(encoding))
+        return tmp_path / "list.csv"
+
+    return save

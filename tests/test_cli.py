@@ -1,35 +1,20 @@
 """The command line, on the CPU."""
 
+import csv
 import json
 import os
 import subprocess
 import sys
 
 import pytest
-from typer.testing import CliRunner
 
-from convforge.cli import app, bench
-from convforge.cli.cases import DEFAULT_LIST, POOL_LIST, read_cases
+from convforge.cli.cases import POOL_LIST
+from convforge.cli.reading.listing import read_cases
 from convforge.kernels import cpu as cpu_family
 
 HEADER = "family,name,dtype,n,c,k,groups,input,filter,stride,dilation,pad_left,pad_right\n"
 LIST = HEADER + "[red]é,a,fp16,2,4,6,2,9x9,3x3,2x2,1x1,1x1,1x1\ncausal,b,fp32,2,4,4,4,20,4,1,1,3,0\n"
 SMALL = ["run", "-n", "2", "-c", "4", "-k", "6", "--input", "9x8", "--device", "cpu"]
-
-
-@pytest.fixture
-def invoke(cpu, monkeypatch):
-    monkeypatch.setattr(bench, "_ceilings", lambda device: bench.Ceilings(1e11, 1e10))
-    return lambda *args: CliRunner().invoke(app, list(map(str, args)))
-
-
-@pytest.fixture
-def listed(tmp_path):
-    def save(text, encoding="utf-8"):
-        (tmp_path / "list.csv").write_bytes(text.encode(encoding))
-        return tmp_path / "list.csv"
-
-    return save
 
 
 @pytest.mark.parametrize(
@@ -62,7 +47,7 @@ def test_bench_runs_pools(invoke, listed):
     file = listed(header + "a,small,fp32,2,4,9x9,3,2,1,1,1\nb,global,fp32,2,4,7,7,7,1,0,0\n")
     result = invoke("bench", file, "--suite", "pool", "--device", "cpu", "--json")
     assert result.exit_code == 0 and len(json.loads(result.stdout)["results"]) == 16, result.output
-    assert len(read_cases(POOL_LIST, pooling=True)) == 12
+    assert len(read_cases(POOL_LIST)) == 24
 
 
 def test_a_wrong_result_exits_1(invoke, listed, monkeypatch):
@@ -75,7 +60,7 @@ def test_a_wrong_result_exits_1(invoke, listed, monkeypatch):
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        (["--stride", "0"], "stride is '0'"),
+        (["--stride", "0"], "stride is '0x0'"),
         (["--filter", "3x3x3"], "filter is"),
         (["--dtype", "fp4"], "dtype is"),
         (["--layouts", "NHWC"], "layouts is"),
@@ -99,26 +84,47 @@ def test_bench_prints_a_table_or_json(invoke, listed):
     assert first["speedups"]["channels last"] == pytest.approx(best / times["ours last"])
 
 
-def test_a_list_saved_by_a_spreadsheet_reads_the_same(listed):
-    clean = read_cases(listed(LIST))
-    saved = LIST.replace("family", "Family").replace("\n", ",\r\n").replace(",a,", ',"a",') + ",,,\r\n"
-    assert read_cases(listed(saved, "utf-8-sig")) == clean
-    assert len(read_cases(DEFAULT_LIST)) == 52
+LOG = """Command [LogCmdConvolution] MIOpenDriver conv -n 2 -c 4 -H 8 -W 8 -k 4 -F 1
+Command [LogCmdConvolution] MIOpenDriver conv -n 2 -c 4 -H 8 -W 8 -k 4 -F 1
+Command [LogCmdFindConvolution] MIOpenDriver conv -n 2 -c 4 -H 8 -W 8 -k 4 -F 2
+MIOpenDriver conv -n 2 -c 4 -H 8 -W 8 -k 6 -g 2 -m trans -u 2 -Y 1 -F 4 --in_layout NHWC
+MIOpenDriver pool --input 2x3x8x8,NHWC -m avg -p 1 -q 1 -F 1
+MIOpenDriver tensorop -n 2 -o 3 -A 2 -G 0.5
+MIOpenDriver convint8 -n 2 -c 4 -H 8 -W 8 -k 4
+MIOpenDriver conv -n 1000000 -c 4096 -H 4096 -W 4096 -F 1
+"""
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding", "message"),
-    [
-        (LIST, "utf-16", "not UTF-8"),
-        (LIST.replace(",", ";"), "utf-8", "separated by commas"),
-        (LIST.replace("9x9", "nine"), "utf-8", "line 2: input is 'nine'"),
-        (LIST + "a,b\n", "utf-8", "line 4: there are 2 cells"),
-        (HEADER, "utf-8", "lists no problem"),
-    ],
-)
-def test_a_bad_list_names_its_fault(listed, text, encoding, message):
-    with pytest.raises(ValueError, match=message):
-        read_cases(listed(text, encoding))
+def test_bench_totals_a_log_by_count_and_skips_what_cannot_run(invoke, listed):
+    result = invoke("bench", listed(LOG), "--device", "cpu", "--json")
+    assert result.exit_code == 0 and result.stderr.count("Skipped") == 2, result.output
+    report = json.loads(result.stdout)
+    held = [each for each in report["results"] if not each["error"]]
+    assert [each["count"] for each in held] == [2, 0, 1, 1, 1] and report["total"]["calls"] == 5
+    ours = 2 * held[0]["microseconds"]["ours first"] + held[2]["microseconds"]["ours listed"]
+    ours += sum(each["microseconds"]["ours"] for each in held[3:])
+    assert report["total"]["ours_ms"] == pytest.approx(ours / 1e3)
+    assert "5 calls as listed" in invoke("bench", "-", "--device", "cpu", input=LOG).stdout
+
+
+def test_bench_writes_a_plot_and_a_table_in_which_text_stays_text(invoke, listed, tmp_path):
+    file = listed(LIST.replace("[red]é,a", '$x^$,"=SUM(1,2)"').replace("causal", "@causal"))
+    result = invoke("bench", file, "--device", "cpu", "--csv", tmp_path / "t.csv", "--plot", tmp_path / "p.svg")
+    assert result.exit_code == 0, result.output
+    rows = list(csv.DictReader((tmp_path / "t.csv").read_text("utf-8-sig").splitlines()))
+    assert (rows[0]["name"], rows[-1]["family"]) == ("'=SUM(1,2)", "'@causal") and float(rows[0]["ours last us"]) > 0
+    assert "$x^$" in (tmp_path / "p.svg").read_text()
+
+
+@pytest.mark.parametrize(("option", "name"), [("--csv", "list.csv"), ("--csv", "absent/t.csv"), ("--plot", "p.txt")])
+def test_bench_refuses_a_bad_output_before_the_work(invoke, listed, tmp_path, option, name):
+    result = invoke("bench", listed(LIST), option, tmp_path / name)
+    assert result.exit_code == 2 and name in result.stderr and (tmp_path / "list.csv").read_text() == LIST
+
+
+def test_info_names_the_device_the_families_and_the_store(invoke, tmp_path):
+    result = invoke("info", "--device", "cpu")
+    assert result.exit_code == 0 and all(word in result.stdout for word in ("the CPU", "PyTorch:", "0 entries"))
 
 
 def python(*args):
@@ -126,9 +132,13 @@ def python(*args):
     return subprocess.run([sys.executable, *args], env=environment, capture_output=True, text=True, check=True)
 
 
-def test_help_does_not_import_pytorch():
-    done = python("-X", "importtime", "-m", "convforge", "--help")
-    assert "bench" in done.stdout and " torch" not in done.stderr
+@pytest.mark.parametrize(
+    ("command", "word"),
+    [("--help", "bench"), ("miopen conv -h", "--pad_mode"), ("ck --help", "splitK"), (f"list {POOL_LIST}", "avg_pool")],
+)
+def test_help_and_list_do_not_import_pytorch(command, word):
+    done = python("-X", "importtime", "-m", "convforge", *command.split(" ", 1 + ("miopen" in command)))
+    assert word in done.stdout and " torch" not in done.stderr
 
 
 def test_the_cpu_needs_no_triton():

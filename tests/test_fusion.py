@@ -304,3 +304,12 @@ def test_requantizing_for_each_channel_in_a_named_layout(anywhere):
             x.to(anywhere), w.to(anywhere), layouts=("NWC", "KXC", "NWK"), epilogue=epilogue, out_dtype=torch.int8
         )
         assert_exact(y, expected.round().clamp(-128, 127))
+
+
+def test_a_plan_runs_a_function_that_is_traced_at_each_call_and_holds_a_nan(anywhere):
+    class Opaque:
+        def __call__(self, value):
+            return value.to(torch.float8_e4m3fn).float()  # its overflow is a NaN
+
+    x = torch.tensor([1.1, 300.0], device=anywhere)
+    assert cf.plan(cf.elementwise, Opaque(), x)().tolist() == [1.125, 288.0]

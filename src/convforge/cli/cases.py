@@ -1,11 +1,9 @@
-"""A layer as a row of a benchmark list, and the reader of such lists."""
+"""A problem as the commands pass it around."""
 
-import csv
-import dataclasses
 import math
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 DEFAULT_LIST = Path(__file__).with_name("conv-benchmark.csv")
 POOL_LIST = Path(__file__).with_name("pool-benchmark.csv")
@@ -20,14 +18,20 @@ DTYPES = {
     "bf8": "float8_e5m2",
 }
 DIRECTIONS = ("forward", "backward_data", "backward_weight")
+POOLS, TENSOR_OPS = ("max_pool", "avg_pool"), ("add", "mul", "min", "max", "set", "scale")
+WINDOW = ("filter", "stride", "dilation", "pad_left", "pad_right")
+MAX_SIZE = 2**30
 
 
 @dataclass(frozen=True)
 class Case:
-    """`c` and `k` count the channels of all groups. A pool's window is its `filter`."""
+    """`c` and `k` count the channels of all groups. A pool's window is its `filter`.
 
-    family: str
-    name: str
+    Two cases are equal if they are the same problem, whatever they are called.
+    """
+
+    family: str = field(compare=False)
+    name: str = field(compare=False)
     dtype: str
     n: int
     c: int
@@ -39,19 +43,47 @@ class Case:
     dilation: tuple[int, ...]
     pad_left: tuple[int, ...]
     pad_right: tuple[int, ...]
+    op: str = "conv"  # or conv_transpose, max_pool, avg_pool, tensor_op
+    layouts: tuple[str, ...] | None = None  # of x, w and y, or the one of a pool; None is channels last
+    # Each of the rest is None where it does not apply.
+    output_padding: tuple[int, ...] | None = None
+    bias: bool | None = None
+    precision: str | None = None
+    types: tuple[str, ...] | None = None  # of x, w and y, where they are not all `dtype`
+    casts: tuple[str | None, ...] | None = None  # to which x, w and y are rounded before they are multiplied
+    strides: tuple[tuple[int, ...] | None, ...] | None = None  # of a pool's x, y, dx and dy, where no layout has them
+    count_include_pad: bool | None = None
+    index_mode: str | None = None
+    operator: str | None = None
+    scales: tuple[float, ...] = field(default=(1, 1, 0), compare=False)  # a tensor operation's alpha1, alpha2 and beta
+
+    @property
+    def directions(self) -> tuple[str, ...]:
+        return DIRECTIONS[: 1 if self.op == "tensor_op" else 2 if self.op in POOLS else 3]
 
     @property
     def output(self) -> tuple[int, ...]:
-        axes = zip(self.input, self.filter, self.stride, self.dilation, self.pad_left, self.pad_right, strict=True)
-        return tuple(
-            (size + left + right - (taps - 1) * gap - 1) // step + 1 for size, taps, step, gap, left, right in axes
-        )
+        spans = [(taps - 1) * gap + 1 for taps, gap in zip(self.filter, self.dilation, strict=True)]
+        pads = map(sum, zip(self.pad_left, self.pad_right, strict=True))
+        axes = zip(self.input, spans, self.stride, pads, self.output_padding or (0,) * len(spans), strict=True)
+        if self.op == "conv_transpose":
+            return tuple((size - 1) * step + span - pad + extra for size, span, step, pad, extra in axes)
+        return tuple((size + pad - span) // step + 1 for size, span, step, pad, _ in axes)
 
     @property
     def window(self) -> str:
-        axes = {name: "x".join(map(str, getattr(self, name))) for name in ("input", "filter", "stride", "dilation")}
-        pads = dict.fromkeys("x".join(map(str, side)) for side in (self.pad_left, self.pad_right))
+        axes = {name: joined(getattr(self, name)) for name in ("input", *WINDOW[:3])}
+        pads = dict.fromkeys(map(joined, (self.pad_left, self.pad_right)))
         return f"{', '.join(map(' '.join, axes.items()))}, padding {' and '.join(pads)}"
+
+    @property
+    def summary(self) -> str:
+        """A name for a problem that came without one."""
+        sizes = f"{self.operator or self.op} {self.dtype} {joined((self.n, self.c, *self.input))}"
+        if self.op == "tensor_op":
+            return sizes
+        channels = f" k{self.k}" + f" g{self.groups}" * (self.groups > 1) if self.op not in POOLS else ""
+        return f"{sizes}{channels} f{joined(self.filter)} s{joined(self.stride)}"
 
     def terms(self, direction: str) -> int:
         """The length of one result's sum."""
@@ -59,65 +91,43 @@ class Case:
             return self.n * math.prod(self.output)
         return (self.c if direction == "forward" else self.k) // self.groups * math.prod(self.filter)
 
+    def checked(self) -> "Case":
+        """Itself, if it can be run."""
+        for name in ("n", "c", "k", "groups", "input", *WINDOW):
+            value, least = getattr(self, name), int(not name.startswith("pad"))
+            values = value if isinstance(value, tuple) else (value,)
+            if not least <= min(values) <= max(values) <= MAX_SIZE:
+                raise ValueError(f"{name} is '{joined(values)}'; expected {least} to {MAX_SIZE}")
+        if self.c % self.groups or self.k % self.groups:
+            raise ValueError(f"groups is {self.groups}; expected a divisor of both c ({self.c}) and k ({self.k})")
+        if any(not 0 <= extra < step for extra, step in zip(self.output_padding or (), self.stride, strict=False)):
+            raise ValueError(f"output padding is '{joined(self.output_padding or ())}'; expected less than the stride")
+        if min(self.output) < 1 and self.op == "conv_transpose":
+            raise ValueError(f"padding is '{joined(self.pad_left)}'; expected one that leaves some of the output")
+        if min(self.output) < 1:
+            raise ValueError(f"filter is '{joined(self.filter)}'; expected one that fits the padded input")
+        return self
 
-COLUMNS = tuple(field.name for field in dataclasses.fields(Case))
-
-
-def _numbers(column: str, text: str, least: int) -> tuple[int, ...]:
-    if not re.fullmatch(r"[0-9]{1,10}( *[xX] *[0-9]{1,10})*", text):
-        raise ValueError(f"{column} is {text[:40]!r}; expected a whole number, or one for each axis as in 71x71")
-    numbers = tuple(map(int, text.lower().split("x")))
-    if min(numbers) < least:
-        raise ValueError(f"{column} is {text!r}; expected at least {least}")
-    return numbers
-
-
-def parse_case(row: dict[str, str]) -> Case:
-    """Every column but `input` may give one number for all axes."""
-    if row["dtype"].lower() not in DTYPES:
-        raise ValueError(f"dtype is {row['dtype'][:40]!r}; expected one of {', '.join(DTYPES)}")
-    numbers = {column: _numbers(column, row[column], int(not column.startswith("pad"))) for column in COLUMNS[3:]}
-    rank = len(numbers["input"])
-    if rank > 3:
-        raise ValueError(f"input is {row['input']!r}; expected 1 to 3 axes")
-    for column, values in numbers.items():
-        if len(values) not in (1, rank if column in COLUMNS[7:] else 1):
-            raise ValueError(
-                f"{column} is {row[column]!r}; expected one number" + f", or {rank}" * (column in COLUMNS[7:])
-            )
-    n, c, k, groups = (numbers[column][0] for column in COLUMNS[3:7])
-    if c % groups or k % groups:
-        raise ValueError(f"groups is {groups}; expected a divisor of both c ({c}) and k ({k})")
-    axes = (numbers[column] * (rank // len(numbers[column])) for column in COLUMNS[7:])
-    case = Case(row["family"], row["name"], row["dtype"].lower(), n, c, k, groups, *axes)
-    if min(case.output) < 1:
-        raise ValueError(f"filter is {row['filter']!r}; expected one that fits the padded input")
-    return case
+    def record(self) -> dict[str, Any]:
+        """As `convforge list` prints it."""
+        convolves, windowed = self.op.startswith("conv"), self.op != "tensor_op"
+        shown = replace(
+            self,
+            layouts=self.layouts or standard_layouts(self.op, len(self.input), last=True),
+            bias=bool(self.bias) if convolves else None,
+        )
+        keys = ["op", "dtype", "n", "c", *["k", "groups"] * convolves, "input", *WINDOW * windowed, "layouts"]
+        keys += ["output_padding", "bias", "precision", "types", "casts", "strides"]
+        keys += ["count_include_pad", "index_mode", "operator"]
+        return {key: getattr(shown, key) for key in keys if getattr(shown, key) is not None}
 
 
-def read_cases(path: Path, pooling: bool = False) -> list[Case]:
-    """A list of pools needs no `k` and no `groups`."""
-    needed = [column for column in COLUMNS if not (pooling and column in ("k", "groups"))]
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            reader = csv.reader(file, skipinitialspace=True)
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from None
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
-    header = [name.lower() for name in rows[0][1]] if rows else []
-    if faulty := [column for column in needed if header.count(column) != 1]:
-        raise ValueError(f"{path}: the header must name each of {', '.join(faulty)} once, separated by commas")
-    cases = []
-    for line, cells in rows[1:]:
-        try:
-            if len(cells) < len(header) - header.count("") or any(cells[len(header) :]):
-                raise ValueError(f"there are {len(cells)} cells; expected {len(header)}")
-            row = dict.fromkeys(COLUMNS, "") | dict(zip(header, cells, strict=False))
-            cases.append(parse_case(row | {"k": row["c"], "groups": "1"} if pooling else row))
-        except ValueError as error:
-            raise ValueError(f"{path}, line {line}: {error}") from None
-    if not cases:
-        raise ValueError(f"{path} lists no problem")
-    return cases
+def joined(numbers: tuple[int, ...]) -> str:
+    return "x".join(map(str, numbers))
+
+
+def standard_layouts(op: str, rank: int, last: bool) -> tuple[str, ...]:
+    """PyTorch's two memory formats."""
+    image, taps, weight = "DHW"[-rank:], "ZYX"[-rank:], "CK" if op == "conv_transpose" else "KC"
+    names = (("NC", image), (weight, taps), ("NK", image))[: 3 if op.startswith("conv") else 1]
+    return tuple(lead[0] + axes + lead[1] if last else lead + axes for lead, axes in names)

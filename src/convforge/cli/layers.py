@@ -1,6 +1,5 @@
 """One direction of a case, as tensors and as a call: ours, and PyTorch's."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -31,6 +30,10 @@ def random_tensor(
     return tensor.to(dtype)
 
 
+def _rounding(dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
+    return lambda value: value.to(dtype).to(value.dtype)
+
+
 @dataclass(frozen=True)
 class Layer:
     """Tensors have PyTorch's axes, channels last in memory or not, unless `layouts` names others."""
@@ -44,6 +47,9 @@ class Layer:
     @property
     def dtype(self) -> torch.dtype:
         return getattr(torch, DTYPES[self.case.dtype])
+
+    def type_of(self, role: Role) -> torch.dtype:
+        return getattr(torch, DTYPES[self.case.types[role]]) if self.case.types else self.dtype
 
     @property
     def roles(self) -> tuple[Role, ...]:
@@ -65,7 +71,9 @@ class Layer:
         return parse_layouts(self.layouts, len(case.input), False)[role].shape((case.groups, *sizes))
 
     def tensor(self, role: Role, device: Any, scale: float = 1) -> torch.Tensor:
-        return random_tensor(self.shape(role), self.dtype, device, self.channels_last and not self.layouts, scale)
+        return random_tensor(
+            self.shape(role), self.type_of(role), device, self.channels_last and not self.layouts, scale
+        )
 
     def factors(self, device: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """Scaled so that results have the size of a trained network's, and fit fp16."""
@@ -78,13 +86,17 @@ class Layer:
         padding = tuple(zip(case.pad_left, case.pad_right, strict=True))
         options = {"stride": case.stride, "padding": padding, "dilation": case.dilation, "groups": case.groups}
         options |= {"layouts": self.layouts, "precision": self.precision}
-        return lambda a, b, **more: call(a, b, *shape, **options, **more)
+        options |= {"out_dtype": self.type_of(self.roles[2])} if case.types else {}
+        for role in self.roles[:2] if case.casts else ():
+            if cast := (case.casts or ())[role]:
+                options[f"{('x', 'w', 'dy')[role]}_op"] = _rounding(getattr(torch, DTYPES[cast]))
+        return lambda a, b, **more: call(a, b, *shape, **options | more)
 
     def ours(self) -> Callable[..., Any]:
         return self.bound(getattr(ops, self.call_name))
 
-    def plan(self, a: torch.Tensor, b: torch.Tensor, **more: Any) -> Plan:
-        return self.bound(lambda *args, **kwargs: plan(getattr(ops, self.call_name), *args, **kwargs))(a, b, **more)
+    def plan(self, *factors: torch.Tensor, **more: Any) -> Plan:
+        return self.bound(lambda *args, **kwargs: plan(getattr(ops, self.call_name), *args, **kwargs))(*factors, **more)
 
     def theirs(self, like: torch.Tensor) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
         """PyTorch's call, for a case with even padding. 1-D runs as 2-D, which spares PyTorch a copy."""
@@ -110,15 +122,22 @@ class Layer:
 
         return call
 
-    def oracle(self, chosen: Plan, a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, str]:
-        """The expected result, from convforge itself, and the name of its source."""
-        if not a.is_cuda or chosen.flops <= _REFERENCE_FLOPS:
-            return self.bound(getattr(reference, self.call_name))(a, b), "the float64 reference"
-        other = "portable" if chosen.kernel == "naive" else "naive"
-        return self.plan(a, b, kernel=other, out_dtype=dtypes.accumulator(self.dtype))(), f"the {other} kernel"
+    def oracle(
+        self, chosen: Plan, *factors: torch.Tensor, on_gpu: bool | None = None, **more: Any
+    ) -> tuple[torch.Tensor, str]:
+        """The expected result, from convforge itself, and the name of its source. By default, its size decides."""
+        if not factors[0].is_cuda or not (chosen.flops > _REFERENCE_FLOPS if on_gpu is None else on_gpu):
+            return self.bound(getattr(reference, self.call_name))(*factors, **more), "the float64 reference"
+        other, wide = "portable" if chosen.kernel == "naive" else "naive", dtypes.accumulator(self.dtype)
+        return self.plan(*factors, kernel=other, out_dtype=wide, **more)(), f"the {other} kernel"
+
+    @property
+    def bounds(self) -> dict[str, Any]:
+        """For `check`."""
+        return {"terms": self.case.terms(self.direction), "precision": self.precision}
 
     def verify(self, result: torch.Tensor, expected: torch.Tensor) -> None:
-        check(result, expected, terms=self.case.terms(self.direction), precision=self.precision)
+        check(result, expected, **self.bounds)
 
     def evenly_padded(self) -> "Layer":
         """What PyTorch's users run for uneven padding: the larger on both sides, and then a free slice."""
@@ -136,26 +155,3 @@ class Layer:
         if self.direction == "backward_data":
             return F.pad(unpadded.theirs(a)(a, b), [-amount for amount in pads])
         return unpadded.theirs(a)(F.pad(a, pads), b)
-
-
-def choose_device(name: str | None) -> torch.device:
-    known = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
-    chosen = "cuda:0" if name == "cuda" else name or known[min(len(known) - 1, 1)]
-    if chosen not in known:
-        raise ValueError(f"device is {name!r}; expected one of {', '.join(known)}")
-    if chosen != "cpu":
-        torch.cuda.set_device(chosen)
-    return torch.device(chosen)
-
-
-def device_name(device: torch.device) -> str:
-    return f"the GPU ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "the CPU"
-
-
-def require_memory(needed: int, device: torch.device) -> None:
-    if device.type == "cuda":
-        total = torch.cuda.mem_get_info(device)[1]
-    else:
-        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else needed
-    if needed > total:
-        raise MemoryError(f"this needs about {needed / 1e9:,.1f} GB, and {device_name(device)} has {total / 1e9:.1f}")

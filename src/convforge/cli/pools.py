@@ -20,11 +20,15 @@ class Pool:
     """Tensors have PyTorch's axes, channels last in memory or not, unless `layout` names others."""
 
     case: Case
-    op: str  # "max_pool" or "avg_pool"
     direction: str
     channels_last: bool = True
     layout: str | None = None
-    index_dtype: torch.dtype | None = None  # of "window" indices, as autograd keeps; else PyTorch's, going backward
+    index_dtype: torch.dtype | None = None  # of a maximum's indices; without it, only backward has any
+    propagate_nan: bool = True
+
+    @property
+    def op(self) -> str:
+        return self.case.op
 
     @property
     def dtype(self) -> torch.dtype:
@@ -43,19 +47,32 @@ class Pool:
         sizes = (1, self.case.n, self.case.c, *image)
         return parse_pool_layout(self.layout, "x", sizes[1:]).shape(sizes)
 
+    def tensor(self, number: int, device: Any) -> torch.Tensor:
+        """x, y, dx or dy."""
+        case, last = self.case, self.channels_last and not self.layout
+        dense = random_tensor(self.shape(case.output if number % 2 else case.input), self.dtype, device, last)
+        if not case.strides or not (strides := case.strides[number]):
+            return dense
+        ordered = [strides[("NC" + "DHW"[-len(case.input) :]).index(letter)] for letter in self.layout or ""]
+        return dense.new_empty_strided(dense.shape, ordered or strides).copy_(dense)
+
     def _call(self, call: Callable[..., Any], *args: Any, indexed: bool = False, **more: Any) -> Any:
         case = self.case
         options = {"stride": case.stride, "padding": tuple(zip(case.pad_left, case.pad_right, strict=True))}
-        more |= {"index_mode": "window"} if self.index_dtype else {}
+        own = {"index_mode": case.index_mode, "count_include_pad": case.count_include_pad}
+        more |= {name: value for name, value in own.items() if value is not None}
+        more |= {} if self.propagate_nan or self.backward or self.op != "max_pool" else {"propagate_nan": False}
         more |= {"return_indices": True, "index_dtype": self.index_dtype} if indexed else {}
         return call(*args, case.filter, dilation=case.dilation, layout=self.layout, **options, **more)
 
     def factors(self, device: Any) -> tuple[torch.Tensor, ...]:
-        last = self.channels_last and not self.layout
-        x, dy = (random_tensor(self.shape(s), self.dtype, device, last) for s in (self.case.input, self.case.output))
         if not self.backward:
-            return (x,)
-        return (dy, self._call(ops.max_pool, x, indexed=True)[1]) if self.op == "max_pool" else (dy,)
+            return (self.tensor(0, device),)
+        dy = self.tensor(3, device)
+        return (dy, self.indices(self.tensor(0, device))) if self.op == "max_pool" else (dy,)
+
+    def indices(self, x: torch.Tensor) -> torch.Tensor:
+        return self._call(ops.max_pool, x, indexed=True)[1]
 
     def bound(self, call: Callable[..., Any]) -> Callable[..., Any]:
         """`call` with every argument but the tensors."""
@@ -72,11 +89,15 @@ class Pool:
     def plan(self, *tensors: torch.Tensor, **more: Any) -> Plan:
         return self.bound(lambda *args, **kwargs: plan(getattr(ops, self.call_name), *args, **kwargs))(*tensors, **more)
 
-    def oracle(self, chosen: Plan, *tensors: torch.Tensor) -> tuple[Any, str]:
+    def oracle(self, chosen: Plan, *tensors: torch.Tensor, on_gpu: bool | None = None) -> tuple[Any, str]:
         return self.bound(getattr(reference, self.call_name))(*tensors), "the float64 reference"
 
+    @property
+    def bounds(self) -> dict[str, Any]:
+        return {"terms": math.prod(self.case.filter), "precision": "ieee"}
+
     def verify(self, result: Any, expected: Any) -> None:
-        check(result, expected, terms=math.prod(self.case.filter), precision="ieee")
+        check(result, expected, **self.bounds)
 
     def theirs(self, like: torch.Tensor) -> dict[str, Callable[..., torch.Tensor]]:
         """Each way that PyTorch's users have. 1-D runs as 2-D."""
@@ -87,7 +108,7 @@ class Pool:
             raise ValueError("PyTorch has neither 8-bit pooling on a GPU, nor a dilated average")
         lead, last = (1,) * (rank == 1), self.channels_last
         window = ((*lead, *case.filter), (*lead, *case.stride), (0,) * len(lead) + case.pad_left)
-        rest = ((*lead, *case.dilation), False) if maximum else (False, True, None)
+        rest = ((*lead, *case.dilation), False) if maximum else (False, case.count_include_pad, None)
         name = f"{self.op}{max(rank, 2)}d" + "_with_indices" * maximum + "_backward" * self.backward
         kernel = getattr(torch.ops.aten, name)
         x = random_tensor(self.shape(case.input), like.dtype, like.device, last) if self.backward else like
@@ -112,5 +133,5 @@ class Pool:
     def expected(self, *tensors: torch.Tensor) -> torch.Tensor:
         """From PyTorch, in a wider type. Channels first, since its padded channels-last gradient can be wrong."""
         wide = tensors[0].to(torch.float32 if self.dtype.itemsize < 4 else torch.float64).contiguous()
-        first = Pool(self.case, self.op, self.direction, channels_last=False)
+        first = Pool(self.case, self.direction, channels_last=False)
         return first.theirs(wide)["pool"](wide, *(tensor.contiguous() for tensor in tensors[1:]))

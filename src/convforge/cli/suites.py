@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,11 +16,21 @@ from ..problem.geometry import Role
 from ..reference import check
 from ..runtime.timing import Timed
 from .bench import Contest, Lineup, Score
+from .cases import POOLS, standard_layouts
 from .epilogues import AFFINE, PLAIN, REQUANTIZE, RESIDUAL, STATISTICS, Epilogue
-from .layers import Layer, random_tensor, require_memory
+from .jobs import Job, sized
+from .layers import Layer, random_tensor
+from .machine import require_memory
 from .pools import Pool
+from .tensors import TensorOp
 
 TENSOR_BYTES = 256 << 20
+
+
+class Entry(NamedTuple):
+    job: Job
+    direction: str  # as listed; that of a transposed convolution's job is the opposite
+    calls: int
 
 
 def _factors(layer: Layer, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
@@ -28,11 +38,16 @@ def _factors(layer: Layer, device: torch.device) -> tuple[torch.Tensor, torch.Te
     return layer.factors(device)
 
 
-def _plain(layer: Layer, device: torch.device) -> Lineup:
-    if layer.dtype.itemsize == 1:
-        raise ValueError(f"PyTorch has no {layer.case.dtype} convolution to compare with; see --suite quantized")
-    lineup = Lineup({}, {}, {"channels last": Score("ours last", ("PyTorch last", "PyTorch first"))})
-    lineup.scores["channels first"] = Score("ours first", ("PyTorch first",))
+def _plain(listed: Layer, device: torch.device) -> Lineup:
+    """Both memory formats run. Any other layout that is listed is set against the faster of them."""
+    if listed.dtype.itemsize == 1 or listed.case.types or listed.case.casts:
+        raise ValueError("PyTorch has no convolution of 8-bit or mixed types to compare with; see --suite quantized")
+    layer, either = replace(listed, layouts=None), ("PyTorch last", "PyTorch first")
+    torch.backends.cudnn.allow_tf32 = dtypes.resolve_precision(layer.precision, device) == "tf32"
+    formats = {standard_layouts("conv", len(layer.case.input), name == "last"): name for name in ("last", "first")}
+    own = formats.get(listed.layouts) if listed.layouts else "last"
+    scores = {"channels last": Score("ours last", either), "channels first": Score("ours first", ("PyTorch first",))}
+    lineup = Lineup({}, {}, scores, Score(f"ours {own}", (f"PyTorch {own}",)) if own else Score("ours listed", either))
     factors = _factors(layer, device)
     expected = layer.expected(*factors)
     for name, each in (("last", layer), ("first", replace(layer, channels_last=False))):
@@ -44,6 +59,11 @@ def _plain(layer: Layer, device: torch.device) -> Lineup:
         lineup.entrants[f"ours {name}"] = Timed(each.ours(), factors)
         theirs = factors if peer == each else peer.factors(device)
         lineup.entrants[f"PyTorch {name}"] = Timed(peer.theirs(factors[0]), theirs)
+    if own is None:
+        factors = listed.factors(device)
+        lineup.plans["ours listed"] = chosen = listed.plan(*factors)
+        listed.verify(chosen(), listed.oracle(chosen, *factors)[0])
+        lineup.entrants["ours listed"] = Timed(listed.ours(), factors)
     return lineup
 
 
@@ -83,12 +103,25 @@ def _quantized(layer: Layer, device: torch.device) -> Lineup:
 
 def _pooled(pool: Pool, device: torch.device) -> Lineup:
     """Going backward, both sides read PyTorch's 64-bit indices."""
-    require_memory(32 * math.prod(pool.shape(pool.case.input)), device)
+    case = replace(pool.case, strides=None, index_mode=pool.case.index_mode and "image")
+    pool = Pool(case, pool.direction, pool.layout.endswith("C") if pool.layout else pool.channels_last)
+    require_memory(32 * math.prod(pool.shape(case.input)), device)
     tensors = pool.factors(device)
     peers = {f"PyTorch {name}": Timed(call, tensors) for name, call in pool.theirs(tensors[0]).items()}
     pool.verify(pool.ours()(*tensors), pool.expected(*tensors))
     entrants = {"ours": Timed(pool.ours(), tensors), **peers}
-    return Lineup(entrants, {"ours": pool.plan(*tensors)}, {"PyTorch": Score("ours", tuple(peers))})
+    score = Score("ours", tuple(peers))
+    return Lineup(entrants, {"ours": pool.plan(*tensors)}, {"PyTorch": score}, score)
+
+
+def _combined(job: TensorOp, device: torch.device) -> Lineup:
+    sized(job, device, verify=True)
+    tensors, score = job.factors(device), Score("ours", ("PyTorch",))
+    chosen = job.plan(*tensors)
+    expected = job.oracle(chosen, *tensors)[0]
+    job.verify(chosen(), expected)
+    entrants = {"ours": Timed(job.ours, tensors), "PyTorch": Timed(job.theirs, tensors)}
+    return Lineup(entrants, {"ours": chosen}, {"PyTorch": score}, score)
 
 
 def _tensor_op(name: str, dtype: torch.dtype, device: torch.device) -> Lineup:
@@ -126,32 +159,42 @@ def _tensor_op(name: str, dtype: torch.dtype, device: torch.device) -> Lineup:
     return Lineup(entrants, plans, {"PyTorch": Score("ours", ("PyTorch",))})
 
 
-def plain(layers: Sequence[Layer]) -> Iterator[Contest]:
-    for layer in layers:
-        yield Contest(layer.case.family, layer.case.name, layer.direction, functools.partial(_plain, layer))
+def _listed(job: Job, device: torch.device) -> Lineup:
+    if isinstance(job, Layer):
+        return _plain(job, device)
+    return _combined(job, device) if isinstance(job, TensorOp) else _pooled(job, device)
 
 
-def fused(layers: Sequence[Layer]) -> Iterator[Contest]:
-    for epilogue in (RESIDUAL, AFFINE, STATISTICS):
-        for layer in (layer for layer in layers if layer.direction == "forward"):
-            yield Contest(
-                epilogue.label, layer.case.name, layer.case.family, functools.partial(_fused, layer, epilogue)
-            )
+def _forward_layers(entries: Sequence[Entry]) -> list[Layer]:
+    """In PyTorch's axes, channels last."""
+    layers = (entry.job for entry in entries if isinstance(entry.job, Layer))
+    return [replace(layer, layouts=None) for layer in layers if layer.direction == "forward"]
 
 
-def quantized(layers: Sequence[Layer]) -> Iterator[Contest]:
-    for layer in (layer for layer in layers if layer.direction == "forward"):
+def plain(entries: Sequence[Entry]) -> Iterator[Contest]:
+    for job, direction, calls in entries:
+        yield Contest(job.case.family, job.case.name, direction, functools.partial(_listed, job), calls)
+
+
+def fused(entries: Sequence[Entry]) -> Iterator[Contest]:
+    for epilogue, layer in itertools.product((RESIDUAL, AFFINE, STATISTICS), _forward_layers(entries)):
+        yield Contest(epilogue.label, layer.case.name, layer.case.family, functools.partial(_fused, layer, epilogue))
+
+
+def quantized(entries: Sequence[Entry]) -> Iterator[Contest]:
+    for layer in _forward_layers(entries):
         yield Contest(layer.case.family, layer.case.name, "forward", functools.partial(_quantized, layer))
 
 
-def pooled(layers: Sequence[Layer]) -> Iterator[Contest]:
-    for op, last, layer in itertools.product(("max_pool", "avg_pool"), (True, False), layers):
-        label = f"{op} {layer.direction}, channels {'last' if last else 'first'}"
-        pool = Pool(layer.case, op, layer.direction, last)
-        yield Contest(label, layer.case.name, layer.case.family, functools.partial(_pooled, pool))
+def pooled(entries: Sequence[Entry]) -> Iterator[Contest]:
+    """Each pool in both memory formats, whichever was listed."""
+    for op, last, (job, direction, _) in itertools.product(POOLS, (True, False), entries):
+        if isinstance(job, Pool) and job.op == op:
+            label, pool = f"{op} {direction}, channels {'last' if last else 'first'}", Pool(job.case, direction, last)
+            yield Contest(label, job.case.name, job.case.family, functools.partial(_pooled, pool), 0)
 
 
-def tensor(layers: Sequence[Layer]) -> Iterator[Contest]:
+def tensor(entries: Sequence[Entry]) -> Iterator[Contest]:
     for name in ("add", "mul by channel", "max, scaled", "min with beta", "set", "scale"):
         for dtype in (torch.float16, torch.float32):
             yield Contest(name, name, dtypes.name(dtype), functools.partial(_tensor_op, name, dtype))

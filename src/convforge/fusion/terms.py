@@ -1,5 +1,6 @@
 """Expressions under construction: a graph of terms, written with Python's operators."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -50,6 +51,7 @@ class Term:
 
 
 def literal(value: float, dtype: torch.dtype) -> Term:
+    value = math.nan if value != value else value  # a NaN is equal only to the very same object
     return Term("literal", dtype, detail=float(value) if dtype.is_floating_point else int(value))
 
 

@@ -1,10 +1,14 @@
 """Choose a kernel by estimated cost. Nothing here times anything or touches a device."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..kernels import families
 from ..kernels.family import Offer, Refusal
 from ..problem import Problem
+from ..problem.conv import ConvProblem
+from ..problem.geometry import Direction
 from ..runtime.device import Device
 
 
@@ -27,6 +31,18 @@ def _cheapest(offers: Sequence[Offer]) -> Offer:
         if _family(offer.name) == family:
             shortlist.setdefault(offer.size_class, offer)
     return min(shortlist.values(), key=lambda offer: offer.seconds)
+
+
+def cut_as_named(problem: Problem, kernel: str | None) -> tuple[Problem, str | None]:
+    """A `kernel` that ends as in "/4" says into how many slices backward weight cuts its sum."""
+    name, slash, slices = (kernel or "").partition("/")
+    if not slash:
+        return problem, kernel
+    if not isinstance(problem, ConvProblem) or problem.direction is not Direction.BACKWARD_WEIGHT:
+        raise ValueError(f"kernel is {kernel!r}; expected no slash, since only backward weight cuts its sum")
+    if not re.fullmatch("[1-9][0-9]{0,3}", slices):
+        raise ValueError(f"kernel is {kernel!r}; expected 1 to 9999 slices after the slash")
+    return replace(problem, slices=int(slices)), name
 
 
 def choose(replies: Sequence[Offer | Refusal], kernel: str | None) -> Offer:

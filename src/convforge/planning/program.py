@@ -8,7 +8,8 @@ from ..problem import Problem
 from ..runtime import launchers
 from ..runtime.device import Device
 from ..runtime.steps import Step
-from .choice import choose, survey
+from . import store
+from .choice import choose, cut_as_named, survey
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,10 @@ def _candidate(reply: Offer | Refusal) -> Candidate:
 
 @functools.lru_cache(maxsize=2048)
 def program_for(problem: Problem, device: Device, kernel: str | None = None) -> Program:
+    problem, kernel = cut_as_named(problem, kernel)
     replies = survey(problem, device)
-    offer = choose(replies, kernel)
+    offered = [reply.name for reply in replies if isinstance(reply, Offer)]
+    offer = choose(replies, store.winner(problem, device, offered) if kernel is None else kernel)
     recipe = Recipe(device)
     offer.build(recipe)
     return Program(offer.name, tuple(map(_candidate, replies)), tuple(recipe.steps), recipe.workspace_bytes, device)

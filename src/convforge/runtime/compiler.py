@@ -5,9 +5,11 @@ that happen to be 1 or a multiple of 16, and so compile again for new images.
 """
 
 import linecache
+import multiprocessing
 import os
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -110,6 +112,26 @@ def compile_launch(launch: Launch, device: Device) -> CompiledKernel:
                 triton.knobs.compilation.disable_line_info = os.environ.get("TRITON_DISABLE_LINE_INFO") != "0"
                 _compiled[key] = triton.compile(_source(launch), target=target, options=dict(launch.options))
         return _compiled[key]
+
+
+_shared: list[tuple[Launch, Device]] = []  # with forked workers, since kernels do not pickle
+
+
+def _compile_shared(number: int) -> None:
+    compile_launch(*_shared[number])
+
+
+def compile_all(launches: Iterable[Launch], device: Device) -> int:
+    """Fill Triton's cache on every core. Returns the number of distinct kernels."""
+    distinct = {identity(launch, device): launch for launch in launches}
+    _shared[:] = [(launch, device) for key, launch in distinct.items() if key not in _compiled]
+    if _shared:
+        _compile_shared(0)  # the workers inherit Triton's start-up work; they never touch the GPU
+    if len(_shared) > 1:
+        workers = min(len(os.sched_getaffinity(0)), len(_shared) - 1)
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+            list(pool.map(_compile_shared, range(1, len(_shared))))
+    return len(distinct)
 
 
 def compiled_count() -> int:

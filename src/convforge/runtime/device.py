@@ -16,6 +16,7 @@ class Device:
     shared_bytes: int = 0  # the most that one block may use
     warp_size: int = 32
     index: int = 0
+    name: str = ""
 
     @property
     def hopper(self) -> bool:
@@ -62,6 +63,7 @@ def describe(device: torch.device) -> Device:
     gpu = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         arch = gpu.gcnArchName.split(":")[0]
-        return Device("hip", arch, gpu.multi_processor_count, 64 << 10, gpu.warp_size, device.index)
+        return Device("hip", arch, gpu.multi_processor_count, 64 << 10, gpu.warp_size, device.index, gpu.name)
     shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Device("cuda", gpu.major * 10 + gpu.minor, gpu.multi_processor_count, shared_bytes, 32, device.index)
+    capability = gpu.major * 10 + gpu.minor
+    return Device("cuda", capability, gpu.multi_processor_count, shared_bytes, 32, device.index, gpu.name)

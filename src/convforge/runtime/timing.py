@@ -37,16 +37,22 @@ def _elapsed(graph: torch.cuda.CUDAGraph, replays: int) -> float:
     return start.elapsed_time(end) / 1e3 / replays
 
 
-def _replayer(timed: Timed) -> Callable[[], float]:
-    copies = _copies(timed.inputs, timed.call(*timed.inputs))  # this call compiles, and lets cuDNN search
-    calls, graph = copies * -(-4 // len(copies)), torch.cuda.CUDAGraph()
+def _captured(calls: Sequence[Callable[[], Any]], held: int = 1) -> torch.cuda.CUDAGraph:
+    """So many results are `held` at a time, and therefore lie in different buffers."""
+    graph, results = torch.cuda.CUDAGraph(), [None] * held
     graph.capture_begin()
     try:
-        results: list[Any] = [None] * len(copies)  # held, so that they rotate too
-        for i, inputs in enumerate(calls):
-            results[i % len(copies)] = timed.call(*inputs)
+        for i, call in enumerate(calls):
+            results[i % held] = call()
     finally:
         graph.capture_end()
+    return graph
+
+
+def _replayer(timed: Timed) -> Callable[[], float]:
+    copies = _copies(timed.inputs, timed.call(*timed.inputs))  # this call compiles, and lets cuDNN search
+    calls = [functools.partial(timed.call, *inputs) for inputs in copies] * -(-4 // len(copies))
+    graph = _captured(calls, len(copies))
     replays = max(round(_REPLAY_SECONDS / _elapsed(graph, 1)), 1)
     return lambda: _elapsed(graph, replays) / len(calls)
 
@@ -63,12 +69,22 @@ def seconds(rivals: Sequence[Timed], rounds: int = 7) -> list[float]:
         torch.cuda.synchronize()
         with torch.cuda.stream(_capture_stream(rivals[0].inputs[0].device)):
             samplers = [_replayer(timed) for timed in rivals]
-            samples = [[sample() for sample in samplers] for _ in range(rounds)]
+            times = [[sample() for sample in samplers] for _ in range(rounds)]
         del samplers
         torch.cuda.empty_cache()  # or the graphs' pools would never be reused
     else:
-        samples = [[_on_host(timed) for timed in rivals] for _ in range(rounds)]
-    return [statistics.median(column) for column in zip(*samples, strict=True)]
+        times = [[_on_host(timed) for timed in rivals] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def samples(call: Callable[[], Any], device: torch.device, count: int, burst: int = 1) -> list[float]:
+    """Seconds for a call, `count` times, each the mean of a `burst`, over the same buffers as in MIOpenDriver."""
+    if device.type != "cuda":
+        return [_on_host(Timed(lambda: [call() for _ in range(burst)], ())) / burst for _ in range(count)]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream(device)):
+        graph = _captured([call] * burst)
+        return [_elapsed(graph, 1) / burst for _ in range(count)]
 
 
 @functools.cache

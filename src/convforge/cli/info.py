@@ -1,0 +1,39 @@
+"""`convforge info`: the device, the versions, the kernels that can run, and the caches."""
+
+import importlib.metadata
+import platform
+
+import torch
+import typer
+
+from .. import __version__, kernels
+from ..planning import store
+from ..runtime.device import Device, describe
+from .machine import device_name
+
+
+def _version(package: str) -> str:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), "not installed")
+
+
+def _compiled_kernels(device: Device) -> str:
+    if device.backend in ("cpu", "interpreter"):
+        return "none are needed"
+    import triton
+
+    return triton.knobs.cache.dir
+
+
+def show(device: torch.device) -> None:
+    found, facts = describe(device), {"Device": device_name(device)}
+    if device.type == "cuda":
+        arch, memory = f"sm_{found.arch}" if found.backend == "cuda" else found.arch, torch.cuda.mem_get_info(device)[1]
+        facts["Device"] += f", {arch}, {found.processors} processors, {memory / 2**30:.0f} GiB"
+    facts |= {"convforge": f"{__version__}, kernels of version {kernels.VERSION}", "Python": platform.python_version()}
+    facts |= {"PyTorch": torch.__version__, "Triton": _version("triton")}
+    facts["Kernel families"] = ", ".join(kernels.usable(found))
+    entries = [path.stem == str(kernels.VERSION) for path in store.shelf(found).glob("*/*.json")]
+    facts["Tuning store"] = f"{store.folder()}, {sum(entries)} entries for this device, {entries.count(False)} stale"
+    facts["Compiled kernels"] = _compiled_kernels(found)
+    for name, value in facts.items():
+        typer.echo(f"{name + ':':<18}{value}")

@@ -1,0 +1,168 @@
+"""The problem that a command line of MIOpenDriver describes."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..cases import DIRECTIONS, Case, joined, standard_layouts
+from . import miopen_flags, words
+from .miopen_flags import Flag, Flags
+
+_SUFFIXES = {"": "fp32", "fp16": "fp16", "bfp16": "bf16", "int8": "int8", "fp8": "fp8", "bfp8": "bf8"}
+BASES = {
+    kind + suffix: (kind, dtype)
+    for kind, count in (("conv", 6), ("pool", 3), ("tensorop", 3))
+    for suffix, dtype in list(_SUFFIXES.items())[:count]
+}
+_CASTS = ("-1", "fp32", "fp16", "bf16", "fp8", "bf8")
+_OPERATORS = ("set", "scale", "add", "mul", "min", "max")
+
+
+class Command(NamedTuple):
+    case: Case
+    directions: tuple[str, ...]
+    flags: Flags
+
+
+def table(base: str, arguments: Sequence[str]) -> tuple[Flag, ...]:
+    kind = BASES[words.one_of("the operation", base, BASES)][0]
+    return {"conv": miopen_flags.CONV, "tensorop": miopen_flags.TENSOR_OP}.get(kind) or miopen_flags.pool_table(
+        arguments
+    )
+
+
+def usage(base: str, arguments: Sequence[str]) -> str:
+    lines = ["Usage: convforge miopen BASE [FLAG VALUE]...", f"BASE is one of {', '.join(BASES)}."]
+    if base not in BASES:
+        return "\n".join((*lines, "`convforge miopen BASE --help` lists its flags and their defaults."))
+    return "\n".join((*lines, *(f"  --{f.long:<20}-{f.short}  {f.default}".rstrip() for f in table(base, arguments))))
+
+
+def _same_padding(sizes: Sequence[int], taps: Sequence[int], steps: Sequence[int]) -> tuple[int, ...]:
+    """In all, along each axis."""
+    return tuple(max(f - (i % s or s), 0) if s > 0 else 0 for i, f, s in zip(sizes, taps, steps, strict=True))
+
+
+def _letters(name: str, text: str, rank: int) -> str:
+    if sorted(text.upper()) != sorted(first := "NC" + "DHW"[-rank:]):
+        raise ValueError(f"{name} is {words.shown(text)}; expected the letters {first} in any order")
+    return text.upper()
+
+
+def _conv_layouts(flags: Flags, rank: int, transposed: bool) -> tuple[str, ...]:
+    """MIOpen names the axes of all three tensors as those of an image."""
+    if (flags.whole("tensor_vect"), flags.whole("vector_length")) != (0, 1):
+        raise ValueError("--tensor_vect and --vector_length split the channels over two axes; no layout here does")
+    x, w, y = (
+        _letters(f"--{name}", flags[name] or "NC" + "DHW"[-rank:], rank)
+        for name in ("in_layout", "fil_layout", "out_layout")
+    )
+    return x, w.translate(str.maketrans("NCDHW", "CKZYX" if transposed else "KCZYX")), y.replace("C", "K")
+
+
+def _conv(dtype: str, flags: Flags, logged: bool) -> tuple[Case, tuple[str, ...]]:
+    rank, transposed = int(flags.choice("spatial_dim", (2, 3))), flags.choice("mode", ("conv", "trans")) == "trans"
+    size, taps, stride, dilation, pad = (
+        flags.per_axis(n, rank) for n in ("in", "fil", "conv_stride", "dilation", "pad")
+    )
+    mode = flags.choice("pad_mode", ("default", "same", "valid"))
+    if mode != "default" and not transposed and {1} in (set(dilation), set(taps)):
+        pad = tuple(total // 2 * (mode == "same") for total in _same_padding(size, taps, stride))
+    groups, casts = (
+        max(flags.whole("group_count"), 1),
+        [flags.choice(f"{t}_cast_type", _CASTS) for t in ("in", "wei", "out")],
+    )
+    if dtype == "int8" and set(casts) != {"-1"}:
+        raise ValueError("a cast type is given; expected none for int8")
+    precision = {"-1": None, "0": "tf32", "1": "ieee"}[flags.choice("math_type", (-1, 0, 1))]
+    n, c, k = map(flags.whole, ("batchsize", "in_channels", "out_channels"))
+    k *= groups if logged and transposed else 1
+    case = replace(
+        Case("", "", dtype, n, c, k, groups, size, taps, stride, dilation, pad, pad),
+        op="conv_transpose" if transposed else "conv",
+        layouts=_conv_layouts(flags, rank, transposed),
+        output_padding=flags.per_axis("trans_output_pad", rank) if transposed else None,
+        bias=(bool(flags["bias"]) and flags.whole("bias") != 0) or None,
+        precision=precision if dtype == "fp32" else None,
+        casts=tuple(None if cast == "-1" else cast for cast in casts) if set(casts) != {"-1"} else None,
+    )
+    mask = int(flags.choice("forw", range(8))) or (1 if dtype == "int8" else 7)
+    return case, tuple(direction for bit, direction in enumerate(DIRECTIONS) if mask >> bit & 1)
+
+
+def _dense(sizes: Sequence[int], letters: str) -> tuple[int, ...]:
+    length = dict(zip("NC" + "DHW"[2 - len(sizes) :], sizes, strict=True))
+    return tuple(math.prod(map(length.__getitem__, letters.partition(letter)[2])) for letter in length)
+
+
+def _descriptor(name: str, text: str) -> tuple[tuple[int, ...], tuple[int, ...], str | None]:
+    """The sizes and strides of `NxCxHxW[,layout or strides]`, and the layout that has them, if any does."""
+    first, _, second = text.partition(",")
+    if len(sizes := words.lengths(name, first)) not in (4, 5):
+        raise ValueError(f"{name} is {words.shown(text)}; expected NxCxHxW or NxCxDxHxW")
+    (default,) = standard_layouts("max_pool", len(sizes) - 2, last=False)
+    if not second[:1].isdigit():
+        letters = _letters(name, second or default, len(sizes) - 2)
+        return sizes, _dense(sizes, letters), letters
+    if len(strides := words.lengths(name, second)) != len(sizes):
+        raise ValueError(f"{name} has {len(strides)} strides; expected {len(sizes)}")
+    for letters in (default, default[0] + default[2:] + "C", *map("".join, itertools.permutations(default))):
+        if all(n == 1 or a == b for n, a, b in zip(sizes, strides, _dense(sizes, letters), strict=True)):
+            return sizes, strides, letters
+    return sizes, strides, None
+
+
+def _placed(case: Case, flags: Flags) -> Case:
+    """A pool with the strides of those tensors that do not lie as its layout says."""
+    strides = []
+    for name in ("input", "output", "dinput", "doutput"):
+        wanted = (case.n, case.c, *(case.output if name.endswith("output") else case.input))
+        text = flags[name] or (flags[name[1:]] if name.startswith("d") else "")
+        sizes, own, letters = _descriptor(f"--{name}", text) if text else (wanted, None, (*(case.layouts or ()),)[0])
+        if sizes != wanted:
+            raise ValueError(f"--{name} has the sizes {joined(sizes)}; expected {joined(wanted)}")
+        strides.append(None if (letters,) == case.layouts else own)
+    return replace(case, strides=tuple(strides) if any(strides) else None)
+
+
+def _pool(dtype: str, flags: Flags, logged: bool) -> tuple[Case, tuple[str, ...]]:
+    if old := "input" not in flags.values:
+        rank = int(flags.choice("spatial_dim", (2, 3)))
+        n, c, size, letters = flags.whole("batchsize"), flags.whole("in_channels"), flags.per_axis("in", rank), None
+    else:
+        sizes, _, letters = _descriptor("--input", flags["input"])
+        n, c, size, rank = sizes[0], sizes[1], sizes[2:], len(sizes) - 2
+    taps, stride, left = (flags.per_axis(name, rank) for name in ("win", "pool_stride", "pad"))
+    right, mode = left, flags.choice("mode", ("max", "avg", "avg_in"))
+    if (padding := flags.choice("pad_mode", ("default", "same", "valid"))) != "default":
+        totals = [total * (padding == "same") for total in _same_padding(size, taps, stride)]
+        left, right = tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
+    in_image = flags.choice("index_position", (0, 1)) == "1" or rank == 3
+    case = replace(
+        Case("", "", dtype, n, c, c, 1, size, taps, stride, (1,) * rank, left, right),
+        op="max_pool" if mode == "max" else "avg_pool",
+        layouts=(letters,) if letters else standard_layouts("max_pool", rank, last=False),
+        count_include_pad=None if mode == "max" else mode == "avg_in",
+        index_mode=("image" if in_image else "window") if mode == "max" else None,
+    ).checked()
+    both = DIRECTIONS[1:2] if logged and not old else DIRECTIONS[:2]  # that is how a backward call is logged
+    directions = (both, DIRECTIONS[:1], DIRECTIONS[1:2])[int(flags.choice("forw", range(3)))]
+    return case if old else _placed(case, flags), directions
+
+
+def _tensor_op(dtype: str, flags: Flags, logged: bool) -> tuple[Case, tuple[str, ...]]:
+    operator = _OPERATORS[int(flags.choice("tensor_op", range(len(_OPERATORS))))]
+    n, c, ones = flags.whole("batchsize"), flags.whole("in_channels"), (1, 1)
+    scales = ("tensor_val" if operator in ("set", "scale") else "alpha1", "alpha2", "beta")
+    case = Case("", "", dtype, n, c, c, 1, flags.per_axis("in", 2), ones, ones, ones, (0, 0), (0, 0), "tensor_op")
+    return replace(case, layouts=("NCHW",), operator=operator, scales=tuple(map(flags.real, scales))), DIRECTIONS[:1]
+
+
+def parse(base: str, arguments: Sequence[str], logged: bool = False) -> Command:
+    """A line that MIOpen has `logged` differs from a typed one in two details."""
+    flags = Flags(table(base, arguments), arguments)
+    kind, dtype = BASES[base]
+    case, directions = {"conv": _conv, "pool": _pool, "tensorop": _tensor_op}[kind](dtype, flags, logged)
+    return Command(case.checked(), directions, flags)
