@@ -18,12 +18,12 @@ def usable(device: Device) -> list[str]:
     """The names of the families that can run on a device."""
     if device.backend == "cpu":
         return ["cpu"]
-    from . import hopper
+    from ..runtime.compiler import gluon_fault
 
     names = [
         family.__module__.rpartition(".")[2] for kind in (ConvProblem, PoolProblem) for family in families(kind, device)
     ]
-    return [name for name in names if name != "hopper" or not hopper.device_fault(device)]
+    return [name for name in names if name != "hopper" or not gluon_fault(device)]
 
 
 def families(kind: type, device: Device) -> tuple[Family, ...]:

@@ -4,10 +4,13 @@ The signature is spelled out here instead of by Triton's launcher, which would s
 that happen to be 1 or a multiple of 16, and so compile again for new images.
 """
 
+import functools
+import gc
 import linecache
 import multiprocessing
 import os
 import threading
+import warnings
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -37,8 +40,25 @@ _TYPE_NAMES = {
     torch.bool: "u1",
 }
 
+# Gluon is experimental and we pass its parameters ourselves, so only known releases are trusted.
+_TRITON_RELEASES = ("3.6", "3.7", "3.8")
+
 _compiled: dict[Hashable, CompiledKernel] = {}
 _lock = threading.Lock()
+
+
+@functools.cache
+def _triton_fault() -> str | None:
+    if ".".join(triton.__version__.split(".")[:2]) in _TRITON_RELEASES:
+        return None
+    fault = f"the Hopper kernels need Triton {', '.join(_TRITON_RELEASES)}, and this is {triton.__version__}"
+    warnings.warn(f"{fault}; convforge will use its slower portable kernels", stacklevel=1)
+    return fault
+
+
+def gluon_fault(device: Device) -> str | None:
+    """Why Gluon kernels cannot be used, if they cannot."""
+    return _triton_fault() if device.hopper else "it needs an NVIDIA Hopper GPU"
 
 
 def is_constant(arg: Any) -> bool:
@@ -103,8 +123,20 @@ def _whole_tuples() -> Iterator[None]:
         core._type_for_tuple_values, core.tuple.__add__ = type_of, add
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Triton's front end makes objects so fast that full collections would take a quarter of its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def compile_launch(launch: Launch, device: Device) -> CompiledKernel:
-    with _lock, _whole_tuples():  # Triton's hashing and code generator keep state on shared functions
+    with _lock, _whole_tuples(), _uncollected():  # Triton's hashing and code generator keep state on shared functions
         key = identity(launch, device)
         if key not in _compiled:
             target = GPUTarget(device.backend, device.arch, device.warp_size)

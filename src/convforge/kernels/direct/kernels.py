@@ -30,13 +30,13 @@ class Job(NamedTuple):
 
 
 @triton.jit
-def _locate(job: Job, LANES: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
+def _locate(job: Job, lanes: tl.tensor, vector: tl.tensor) -> tl.tuple:
     """A lane's groups, its other digits, and whether it exists. Spare lanes repeat the last one."""
     program = tl.program_id(0).to(tl.int64) if job.counts[0].magic is None else tl.program_id(0)
-    lane = program * LANES + tl.arange(0, LANES)[:, None]
+    lane = program * lanes.shape[0] + lanes
     ordered = unravel(tl.minimum(lane, job.lanes - 1), job.counts)
     digits = [ordered[position].to(tl.int32) for position in job.digit_of]
-    return (digits[0] * job.cluster + digits[1]) * VECTOR + tl.arange(0, VECTOR)[None, :], digits[2:], lane < job.lanes
+    return (digits[0] * job.cluster + digits[1]) * vector.shape[1] + vector, digits[2:], lane < job.lanes
 
 
 @triton.jit
@@ -85,7 +85,7 @@ def _read_all(job: Job, factor: Hook, origin: tl.tuple, OFFSETS: tl.tuple, lengt
 def _zeros(job: Job, like: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     values = ()
     for _ in tl.static_range(COUNT):
-        values += (tl.zeros(like.shape, job.accumulator),)
+        values += ((like * 0).to(job.accumulator),)
     return values
 
 
@@ -114,6 +114,8 @@ def _deliver(
 @triton.jit
 def direct_taps(
     job: Job,
+    lanes: tl.tensor,
+    vector: tl.tensor,
     depth: tl.tensor,
     RESULTS: tl.tuple,
     TAPS: tl.tuple,
@@ -121,12 +123,10 @@ def direct_taps(
     PRODUCTS: tl.tuple,
     CHUNKS: tl.constexpr,
     RAGGED: tl.constexpr,
-    LANES: tl.constexpr,
-    VECTOR: tl.constexpr,
 ) -> None:
     """Forward and backward data. A lane's own digits are its image, its channel in the group, and its patch."""
     await_inputs(job.overlap)
-    group, digits, live = _locate(job, LANES, VECTOR)
+    group, digits, live = _locate(job, lanes, vector)
     origin, blocks = (group, digits[0], digits[1]), (group, digits[0], digits[1])
     for i in tl.static_range(len(job.walks)):
         origin, blocks = origin + (_first_result(job.walks[i], digits[2 + i]),), blocks + (digits[2 + i],)
@@ -157,6 +157,8 @@ def direct_taps(
 @triton.jit
 def direct_weight(
     job: Job,
+    lanes: tl.tensor,
+    vector: tl.tensor,
     filters: tl.tensor,
     slices: tl.tensor,
     patches: tl.tensor,
@@ -166,15 +168,13 @@ def direct_weight(
     TAPS: tl.tuple,
     SOURCES: tl.tuple,
     PRODUCTS: tl.tuple,
-    LANES: tl.constexpr,
-    VECTOR: tl.constexpr,
 ) -> None:
     """Backward weight. A lane's own digits are its slice, its channels of dy and of x, and its chunk of taps.
 
     Slices take the patches in turn, so that lanes which run together read neighbouring pixels.
     """
     await_inputs(job.overlap)
-    group, digits, live = _locate(job, LANES, VECTOR)
+    group, digits, live = _locate(job, lanes, vector)
     totals = _zeros(job, group, len(TAPS))
     for step in range(tl.cdiv(patches, slices)):
         number = step * slices + digits[0]
@@ -197,3 +197,8 @@ def direct_weight(
     for t in tl.static_range(len(TAPS)):
         index, inside = _near(origin, TAPS[t], [walk.filter for walk in job.walks])
         finish(job.epilogue, job.targets, (totals[t],), index, (live,) + inside[1:], None)
+
+
+@triton.jit
+def direct(BODY: tl.constexpr, job: Job, args: tl.tuple, LANES: tl.constexpr, VECTOR: tl.constexpr) -> None:
+    BODY(job, tl.arange(0, LANES)[:, None], tl.arange(0, VECTOR)[None, :], *args)

@@ -11,6 +11,7 @@ from ...problem.conv import ConvProblem
 from ...problem.expression import ElementwiseProblem
 from ...problem.geometry import Direction
 from ...problem.strided import SECTOR_BYTES
+from ...runtime.compiler import gluon_fault
 from ...runtime.device import Device
 from ...runtime.steps import Integer, Launch, map_leaves
 from ..common import arguments, splits
@@ -19,13 +20,13 @@ from ..common.emit import TRITON_TYPES
 from ..common.staging import repeats_input, stage
 from ..common.sums import Tiling, add_up, routed
 from ..family import Recipe, cdiv
-from .kernels import Job, direct_taps, direct_weight
+from .kernels import Job, direct, direct_taps, direct_weight
 from .stencil import Walk, stencil
 
 GROUPS = 0
 _LANES = 128
 _LINE_BYTES = 128
-_RESIDENT_LANES = 512  # on a processor, at the registers that these kernels use
+_REGISTERS, _RESIDENT_LANES = 1 << 16, 512  # of a processor
 
 
 @dataclass(frozen=True)
@@ -92,9 +93,16 @@ def _job(
     )
 
 
-def _launch(recipe: Recipe, shape: Shape, kernel: Any, job: Job, *args: Any) -> None:
-    args = (job, *args, tl.constexpr(_LANES), tl.constexpr(shape.vector))
+def _launch(recipe: Recipe, shape: Shape, body: Any, job: Job, *args: Any) -> None:
+    kernel = direct
+    if not gluon_fault(recipe.device):
+        from .laid_out import direct as kernel
+    args = (tl.constexpr(body), job, args, tl.constexpr(_LANES), tl.constexpr(shape.vector))
     options = {"num_warps": _LANES // recipe.device.warp_size}
+    # Backward weight counts on its lanes being resident together, unless their sums alone would then spill.
+    sums = math.prod(walk.chunk for walk in shape.walks) * shape.vector
+    if body is direct_weight and recipe.device.backend == "cuda" and sums < 64:
+        options["maxnreg"] = _REGISTERS // _RESIDENT_LANES
     recipe.steps.append(Launch(shape.name, kernel, cdiv(job.lanes.value, _LANES), args, options))
 
 

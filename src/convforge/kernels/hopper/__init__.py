@@ -1,38 +1,19 @@
 """The Hopper family: Gluon kernels on TMA, wgmma and warp specialisation."""
 
-import functools
-import warnings
-
 import torch
-import triton
 
 from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
+from ...runtime.compiler import gluon_fault
 from ...runtime.device import Device
 from ..common.planes import flattened, is_pointwise
 from ..common.staging import with_passes
 from ..family import Offer, Refusal
 from .maps import MAX_STEP, needs_staging
 
-# Gluon is experimental and we pass its parameters ourselves, so only known releases are trusted.
-_TRITON_RELEASES = ("3.6", "3.7", "3.8")
-
-
-@functools.cache
-def _triton_fault() -> str | None:
-    if ".".join(triton.__version__.split(".")[:2]) in _TRITON_RELEASES:
-        return None
-    fault = f"the Hopper kernels need Triton {', '.join(_TRITON_RELEASES)}, and this is {triton.__version__}"
-    warnings.warn(f"{fault}; convforge will use its slower portable kernels", stacklevel=1)
-    return fault
-
-
-def device_fault(device: Device) -> str | None:
-    return _triton_fault() if device.hopper else "it needs an NVIDIA Hopper GPU"
-
 
 def _fault(problem: ConvProblem, device: Device) -> str | None:
-    if fault := device_fault(device):
+    if fault := gluon_fault(device):
         return fault
     if problem.dtype == torch.float64 or (problem.dtype == torch.float32 and not problem.tf32):
         return "wgmma multiplies neither fp64 nor IEEE fp32"
