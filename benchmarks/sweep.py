@@ -1,4 +1,4 @@
-"""Check and time every candidate on a list of layers, to calibrate and to score the cost model."""
+"""Check and time the candidates on a list of layers, to calibrate and to score the cost model."""
 
 import json
 import statistics
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from precompile import accepted, on_h100, precompile
+from precompile import on_h100, precompile
 
 from convforge import Plan, fuse
 from convforge.cli import epilogues
@@ -15,6 +15,9 @@ from convforge.cli.cases import DEFAULT_LIST, DIRECTIONS
 from convforge.cli.epilogues import Epilogue
 from convforge.cli.layers import Layer
 from convforge.cli.reading.listing import read_cases
+from convforge.kernels.family import Offer
+from convforge.planning.choice import survey
+from convforge.runtime.device import H100
 from convforge.runtime.timing import Timed, seconds
 
 
@@ -24,6 +27,12 @@ def inputs_of(layer: Layer, epilogue: Epilogue, device: str) -> tuple[Any, ...]:
 
 def forced(plan: Plan, epilogue: Epilogue, inputs: tuple[Any, ...]) -> Timed:
     return Timed(lambda a, b, *operands: plan(a, b, epilogue=fuse(epilogue.fn, *operands)), inputs)
+
+
+def contenders(plan: Plan, within: float) -> list[str]:
+    estimates = {each.name: each.seconds for each in survey(plan._call.problem, H100) if isinstance(each, Offer)}
+    limit = within * estimates[on_h100(plan).kernel]
+    return [name for name, estimate in estimates.items() if estimate <= limit and name != "naive"]
 
 
 def time_candidates(layer: Layer, epilogue: Epilogue, names: list[str]) -> dict[str, float]:
@@ -41,11 +50,11 @@ def time_candidates(layer: Layer, epilogue: Epilogue, names: list[str]) -> dict[
 
 def main(
     file: Annotated[Path, typer.Argument()] = DEFAULT_LIST,
-    families: str = "dense,pointwise,volume,sequence",
+    families: Annotated[str, typer.Option(help="Only these, separated by commas.")] = "",
     variants: Annotated[
         str, typer.Option(help="plain, residual, affine, statistics, int8 or fp8. All but plain run forward only.")
     ] = "plain",
-    kernels: Annotated[str, typer.Option(help="Only candidates whose name starts with one of these.")] = "hopper",
+    within: Annotated[float, typer.Option(help="Skip candidates estimated at this many times the choice's time.")] = 2,
     output: Annotated[Path | None, typer.Option(help="Append one JSON line for each layer.")] = None,
     channels_last: bool = True,
     compile_only: bool = False,
@@ -53,14 +62,13 @@ def main(
     jobs = []
     for variant in variants.split(","):
         epilogue = getattr(epilogues, variant.upper(), epilogues.REQUANTIZE)
-        for case in (case for case in read_cases(file) if case.family in families.split(",")):
+        for case in (case for case in read_cases(file) if not families or case.family in families.split(",")):
             for direction in DIRECTIONS if variant == "plain" else DIRECTIONS[:1]:
                 layer = Layer(
                     replace(case, dtype=variant) if epilogue is epilogues.REQUANTIZE else case, direction, channels_last
                 )
                 plan = epilogue.inside(layer.plan)(*inputs_of(layer, epilogue, "meta"))
-                if names := [name for name in accepted(plan) if name.startswith(tuple(kernels.split(",")))]:
-                    jobs.append((variant, layer, epilogue, plan, names))
+                jobs.append((variant, layer, epilogue, plan, contenders(plan, within)))
     print(precompile(on_h100(plan, name) for *_, plan, names in jobs for name in names), "kernels", flush=True)
     if compile_only:
         return
@@ -68,7 +76,7 @@ def main(
     for variant, layer, epilogue, plan, names in jobs:
         times, chosen = time_candidates(layer, epilogue, names), on_h100(plan).kernel
         best = min(times, key=times.__getitem__)
-        losses += [times[chosen] / times[best]] if chosen in times else []
+        losses.append(times[chosen] / times[best])
         print(f"{layer.case.name} {layer.direction}: {best} {times[best] * 1e6:.1f} us; chose {chosen}", flush=True)
         if output:
             record = {
@@ -76,6 +84,7 @@ def main(
                 "direction": layer.direction,
                 "variant": variant,
                 "last": channels_last,
+                "chosen": chosen,
                 "seconds": times,
             }
             with output.open("a") as lines:

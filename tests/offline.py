@@ -150,5 +150,19 @@ def image_sizes():
             print(len({compiler.identity(step, devices.H100) for step in steps}))
 
 
+def workspaces():
+    """The most by which any of many large layers passes the size of its own tensors."""
+    rng, excess = random.Random(0), []
+    for _ in range(300):
+        groups, taps = rng.choice((1, 1, 1, 8, 96)), rng.choice((1, 2, 3, 7))
+        c, k = (groups * rng.choice((1, 3, 4, 9, 24, 58, 64, 320, 2048)[: 9 if groups == 1 else 5]) for _ in "ck")
+        options = {"groups": groups, "taps": taps, "padding": taps // 2, "stride": rng.choice((1, 1, 2, 9))}
+        options |= {"first": rng.random() < 0.5, "epilogue": rng.choice((None, torch.relu))}
+        call = rng.choice(("conv", "conv_backward_data", "conv_backward_weight"))
+        plan = layer(call, 2, torch.float16, c, k, rng.choice((7, 56, 500)), rng.choice((1, 64, 256)), **options)
+        excess.append(program(plan, devices.H100).workspace_bytes - plan.bytes)
+    print(max(excess))
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -48,3 +48,7 @@ def test_special_layers_choose_and_compile_their_own_families(target):
 
 def test_fifty_image_sizes_need_at_most_six_kernels():
     assert max(map(int, offline("image_sizes").split())) <= 6
+
+
+def test_workspace_stays_under_the_size_of_the_tensors_plus_64_mb():
+    assert int(offline("workspaces")) < 64e6

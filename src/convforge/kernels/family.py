@@ -12,6 +12,7 @@ from ..problem.strided import WORKSPACE, Strided, dense_strides
 from ..runtime.device import Device
 from ..runtime.steps import Step
 
+SPARE_WORKSPACE = 64_000_000  # bytes that a plan may use beyond the size of its own tensors
 _SCRATCH_ALIGNMENT = 256
 
 

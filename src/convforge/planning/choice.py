@@ -1,7 +1,7 @@
 """Choose a kernel by estimated cost. Nothing here times anything or touches a device."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..kernels import families
@@ -33,6 +33,14 @@ def _cheapest(offers: Sequence[Offer]) -> Offer:
     return min(shortlist.values(), key=lambda offer: offer.seconds)
 
 
+def preferences(replies: Sequence[Offer | Refusal]) -> Iterator[Offer]:
+    """Each family's choice, the cheapest first."""
+    offers = [reply for reply in replies if isinstance(reply, Offer)]
+    while offers:
+        yield (best := _cheapest(offers))
+        offers = [offer for offer in offers if _family(offer.name) != _family(best.name)]
+
+
 def cut_as_named(problem: Problem, kernel: str | None) -> tuple[Problem, str | None]:
     """A `kernel` that ends as in "/4" says into how many slices backward weight cuts its sum."""
     name, slash, slices = (kernel or "").partition("/")
@@ -45,9 +53,9 @@ def cut_as_named(problem: Problem, kernel: str | None) -> tuple[Problem, str | N
     return replace(problem, slices=int(slices)), name
 
 
-def choose(replies: Sequence[Offer | Refusal], kernel: str | None) -> Offer:
+def choose(replies: Sequence[Offer | Refusal], kernel: str) -> Offer:
     """`kernel` names a candidate, or a family to choose within."""
-    named = [reply for reply in replies if kernel in (None, reply.name, _family(reply.name))]
+    named = [reply for reply in replies if kernel in (reply.name, _family(reply.name))]
     if not named:
         raise ValueError(f"kernel is {kernel!r}; expected one of {', '.join(reply.name for reply in replies)}")
     offers = [reply for reply in named if isinstance(reply, Offer)]

@@ -1,15 +1,16 @@
 """A problem bound to the steps that solve it on one device."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..kernels.family import Offer, Recipe, Refusal
+from ..kernels.family import SPARE_WORKSPACE, Offer, Recipe, Refusal
 from ..problem import Problem
 from ..runtime import launchers
 from ..runtime.device import Device
 from ..runtime.steps import Step
 from . import store
-from .choice import choose, cut_as_named, survey
+from .choice import choose, cut_as_named, preferences, survey
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,23 @@ def _candidate(reply: Offer | Refusal) -> Candidate:
     return Candidate(reply.name, reply.reason if isinstance(reply, Refusal) else None)
 
 
+def _built(offer: Offer, replies: Sequence[Offer | Refusal], device: Device) -> Program:
+    offer.build(recipe := Recipe(device))
+    return Program(offer.name, tuple(map(_candidate, replies)), tuple(recipe.steps), recipe.workspace_bytes, device)
+
+
 @functools.lru_cache(maxsize=2048)
 def program_for(problem: Problem, device: Device, kernel: str | None = None) -> Program:
+    """Unless a kernel is named or was tuned, one whose workspace is out of proportion gives way to the next."""
     problem, kernel = cut_as_named(problem, kernel)
     replies = survey(problem, device)
-    offered = [reply.name for reply in replies if isinstance(reply, Offer)]
-    offer = choose(replies, store.winner(problem, device, offered) if kernel is None else kernel)
-    recipe = Recipe(device)
-    offer.build(recipe)
-    return Program(offer.name, tuple(map(_candidate, replies)), tuple(recipe.steps), recipe.workspace_bytes, device)
+    if kernel is None:
+        kernel = store.winner(problem, device, [reply.name for reply in replies if isinstance(reply, Offer)])
+    if kernel is not None:
+        return _built(choose(replies, kernel), replies, device)
+    tried = []
+    for offer in preferences(replies):
+        tried.append(_built(offer, replies, device))
+        if tried[-1].workspace_bytes < problem.bytes + SPARE_WORKSPACE:
+            return tried[-1]
+    return min(tried, key=lambda program: program.workspace_bytes)

@@ -82,6 +82,8 @@ def launch(
     of the others changes with the image size and would cost compiles."""
     borders, device = borders or {}, recipe.device
     runs, transposing = _arrange(problem, borders)
+    if steady >= 0:  # so that a batch of one needs no kernel of its own
+        runs = [[] for _ in range(3 - len(runs))] + runs
     problem = axes.regroup(problem, runs)
     *_, height, width = problem.sizes
     row_axis, column_axis = len(runs) - 2, len(runs) - 1
@@ -101,7 +103,7 @@ def launch(
 
     def operand_view(tensor: Strided) -> View:
         along = next((axis for axis in (column_axis, row_axis) if tensor.strides[axis] == 1), None)
-        view = arguments.view(tensor, device, along, broadcast=True)
+        view = arguments.view(tensor, device, along, broadcast=steady < 0 or len(problem.function.operands) > 1)
         return view if along in hinted else arguments.unaligned(view)
 
     def length(axis: int) -> Integer:

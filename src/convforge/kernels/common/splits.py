@@ -10,12 +10,10 @@ import triton.language as tl
 
 from ...problem.conv import ConvProblem
 from ...problem.expression import ElementwiseProblem, Expression, Fused, Result
-from ..family import Recipe, cdiv
+from ..family import SPARE_WORKSPACE, Recipe, cdiv
 from . import arguments
 from .access import Hook
 from .sums import add_up, routed
-
-WORKSPACE_LIMIT = 64 << 20
 
 
 class Split(NamedTuple):
@@ -38,7 +36,7 @@ def choices(problem: ConvProblem, boxes: int, most: int) -> list[int]:
     """Numbers of slices that leave none empty and keep the workspace small."""
     if problem.slices:
         return [cdiv(boxes, cdiv(boxes, problem.slices))]
-    most = min(most, boxes, max(WORKSPACE_LIMIT // slice_bytes(problem), 1))
+    most = min(most, boxes, max(SPARE_WORKSPACE // slice_bytes(problem), 1))
     return sorted({cdiv(boxes, cdiv(boxes, slices)) for slices in range(1, most + 1)})
 
 

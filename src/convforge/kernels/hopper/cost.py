@@ -11,22 +11,22 @@ from .tiles import Shape
 
 CLOCK = 1.73e9
 DRAM_BYTES_PER_SECOND = 2.82e12
-LAUNCH_SECONDS = 2.5e-6
+LAUNCH_SECONDS = 2.1e-6
 
 _SHARED_BYTES_PER_CYCLE = 128
 _ROW_CYCLES = 1.85  # TMA moves a row of up to 128 bytes at a time, however short
-_UNSHARED_ROW_CYCLES = 3.3  # L2 answers requests for one line together, if they come together
+_UNSHARED_ROW_CYCLES = 2.8  # L2 answers requests for one line together, if they come together
 _RAGGED_ROW_CYCLES = 5.0  # more for a row that it must fill with zeros
 _COPY_CYCLES = 110  # of the producer, for each TMA instruction
-_PROMOTION_CYCLES = 0.0136  # for each fp8 accumulator, at each step
+_PROMOTION_CYCLES = 0.0147  # for each fp8 accumulator, at each step
 _STORE_BYTES_PER_CYCLE = 62
-_OPERATIONS_PER_CYCLE = 28
-_SUM_CYCLES = 21  # for each column of a tile
+_OPERATIONS_PER_CYCLE = 22
+_SUM_CYCLES = 19  # for each column of a tile
 _THROTTLE = 0.22  # the share of an idle processor's time that the others win back as clock and bandwidth
 _SHARPNESS = 3.2  # limits overlap, but not perfectly
 REPACK_SECONDS = 1.9e-6  # of a filter
-_REDUCE_SECONDS = 1e-6
-_REDUCE_BYTES_PER_SECOND = 2.2e12
+_REDUCE_SECONDS = 0.5e-6
+_REDUCE_BYTES_PER_SECOND = 1.95e12
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def cuttings(tiles: int, boxes: int, programs: int, overhead: float) -> list[Cut
     whole, cut = tiles - tiles % programs, tiles % programs
     found = [Cutting(boxes, tiles)]
     most = min(programs // cut, boxes) if cut else 0
-    for length in sorted({cdiv(boxes, slices) for slices in range(2, most + 1)}):
+    for length in sorted({cdiv(boxes, slices) for slices in (most, most // 2, most // 4) if slices > 1}):
         found.append(Cutting(boxes, whole, cut, cdiv(boxes, length), length))
     if (helpers := programs - most * cut) >= cut / 4 and 0 < cut * boxes < 2**30:
         extra = overhead * cdiv(cut, helpers)  # a helper leaves that many more pieces, so it takes fewer boxes

@@ -8,6 +8,7 @@ import triton.language as tl
 from ...problem import dtypes
 from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
+from ...problem.strided import SECTOR_BYTES
 from ...runtime.device import Device
 from ...runtime.gluon import CAN_WIDEN
 from ...runtime.steps import Launch
@@ -26,6 +27,7 @@ _MIN_STAGES = 3
 _MAX_FP8_ACCUMULATORS = 96
 _MAX_RUN = 8
 _RAGGED_IMAGE_SHARE = 0.5  # of the cost of a ragged row of the filter, which every processor reads at once
+_SPLIT_SECTOR = 4  # ragged rows that cost as much as one of a filter whose rows share sectors
 _SHORT_SUM = 640
 _SWIZZLE_ROWS = 8  # a matrix must start on a whole swizzle pattern
 
@@ -163,7 +165,9 @@ def _step(problem: ConvProblem, shape: Shape, halo: Halo | None, padded: bool) -
     rows, filter_rows = tiles.stage_rows(shape, halo) * pieces, run * shape.n * pieces
     short = (depth % size != 0 and problem.groups == 1) / cdiv(depth, size)
     empty = 1 - problem.columns / cdiv(problem.columns, shape.n) / shape.n
-    ragged = (rows - filter_rows) * short * _RAGGED_IMAGE_SHARE + (not padded) * filter_rows * max(short, empty)
+    pitch = problem.b.tensor.sizes[maps.filter_axis(problem.b.tensor) or arguments.CHANNELS] * problem.dtype.itemsize
+    faulty = 0 if padded else _SPLIT_SECTOR if pitch % SECTOR_BYTES else max(short, empty)
+    ragged = (rows - filter_rows) * short * _RAGGED_IMAGE_SHARE + filter_rows * faulty
     return cost.Step(
         size * run, rows, ragged, (1 + run * len(shape.widths)) * pieces, run * (problem.dtype in dtypes.FP8)
     )
@@ -175,6 +179,13 @@ def _work(problem: ConvProblem, shape: Shape, halo: Halo | None, steps: float, p
     operations = sum(bool(node.args) for node in problem.epilogue.expression.nodes)
     sums = sum(bool(result.summed) for result in problem.results)
     return cost.Work(shape, steps / run, step, sum(tensor.dtype.itemsize for tensor in images), operations, sums)
+
+
+def _size_class(problem: ConvProblem, shape: Shape) -> int:
+    """Class 2 is for mid-sized images. A tile that would win it by rate, but not suit them, competes in class 1."""
+    covers_all = shape.halo and problem.columns <= shape.n
+    fits_badly = len(shape.widths) > 1 and problem.columns % shape.n != 0
+    return min(shape.size_class, 1) if covers_all or fits_badly else shape.size_class
 
 
 def offer(given: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
@@ -203,8 +214,9 @@ def offer(given: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
         main = cost.seconds(work, cover.boxes * lanes, device.processors, given.bytes, cover.phases > 1)
         return main + (padded or maps.needs_staging(problem)[1]) * cost.REPACK_SECONDS
 
-    padded = _mixes(problem, merged, shape) or seconds(True) < seconds(False)
-    steady = _work(problem, shape, halo, problem.taps / cover.phases * steps, True)
+    uneven = problem.columns % 32 != 0 or problem.depth * size % step != 0  # other layers never compile the pass
+    padded = _mixes(problem, merged, shape) or (uneven and seconds(True) < seconds(False))
+    steady = _work(problem, shape, halo, problem.taps / cover.phases * steps, uneven)
     rate = cost.seconds_per_tile(steady, device.processors) * lanes * cover.phases / shape.m
     build = functools.partial(_build, given=given, merged=merged, shape=shape, halo=halo, padded=padded)
-    return Offer(shape.name, build, seconds(padded), rate, shape.size_class)
+    return Offer(shape.name, build, seconds(padded), rate, _size_class(problem, shape))

@@ -71,15 +71,15 @@ TAP_SHAPES = (
     _pingpong(256, 32, size_class=1),
     _pingpong(128, 64, size_class=2),
     _pingpong(128, 32, size_class=2),
-    _single(64, 64, size_class=2),
-    _single(64, 32, size_class=3),
+    _single(64, 64, size_class=3),
+    _single(64, 32, size_class=4),
     # A narrow tile does few multiplies for each row that TMA moves.
     *(
         replace(shape, halo=True)
         for shape in (
-            _pingpong(256, 32, size_class=1),
-            _pingpong(128, 64, size_class=1),
-            _pingpong(128, 64, 32, size_class=1),
+            _pingpong(256, 32, size_class=2),
+            _pingpong(128, 64, size_class=2),
+            _pingpong(128, 64, 32, size_class=2),
         )
     ),
 )
@@ -88,7 +88,7 @@ WEIGHT_SHAPES = (
     _joint(128, 256, size_class=0),
     _joint(256, 128, size_class=0),
     _joint(128, 128, 64, size_class=3),
-    _joint(256, 64, size_class=3),
+    _joint(256, 64, size_class=5),
     _single(64, 256, size_class=0),
     _single(64, 128, 64, size_class=0),
     _joint(128, 128, size_class=1),

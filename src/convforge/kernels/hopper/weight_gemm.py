@@ -234,27 +234,28 @@ def add_pieces(
     cuts: pieces.Cuts,
     partial: tl.tensor,
     most: tl.tensor,
-    M: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    digits: tl.tuple,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """A program takes a `BLOCK` of one chunk of a cut tile, from `DEPTH` of its `most` pieces at a time."""
+    """A program takes a `BLOCK` of one chunk of a cut tile, from `DEPTH` of its `most` pieces at a time.
+
+    Its `digits` count those three. They are no constants, so one kernel serves all of a layer's tiles.
+    """
     await_inputs(True)
-    blocks: tl.constexpr = M * WIDTH // BLOCK
-    number, offset = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK
-    own, chunk = number // CHUNKS, number % CHUNKS
-    start = partial + chunk * (M * WIDTH) + offset + tl.arange(0, BLOCK)[None, :]
+    own, chunk, block = unravel(tl.program_id(0), digits)
+    chunks, blocks = digits[1].value, digits[2].value
+    start = partial + (chunk * blocks + block) * BLOCK + tl.arange(0, BLOCK)[None, :]
     total = tl.zeros([DEPTH, BLOCK], tl.float32)
     for first in range(0, most, DEPTH):
         place, exists = pieces.places(cuts, own, first + tl.arange(0, DEPTH)[:, None])
-        total += tl.load(start + place * (M * CHUNKS * WIDTH + PIECE_GAP), exists, 0.0)
+        total += tl.load(start + place * (chunks * blocks * BLOCK + PIECE_GAP), exists, 0.0)
 
     across: tl.constexpr = min(BLOCK // 8, WIDTH)
     down: tl.constexpr = BLOCK // across
     value = tl.sum(total, 0).reshape(down // 8, across // 8, 8, 8).permute(0, 2, 1, 3).reshape(down, across)
     group, row_tile, column_tile = unravel(cuts.whole + own, result.counts)
-    rows = row_tile * M + offset // (8 * WIDTH) * 8 + tl.arange(0, down)[:, None]
-    columns = tl.program_id(0) % (WIDTH // across) * across + tl.arange(0, across)[None, :]
-    _deliver(result, value, group, rows, column_tile * CHUNKS + chunk, columns, WIDTH)
+    rows = (row_tile * blocks + block) // (WIDTH // across) * down + tl.arange(0, down)[:, None]
+    columns = block % (WIDTH // across) * across + tl.arange(0, across)[None, :]
+    _deliver(result, value, group, rows, column_tile * chunks + chunk, columns, WIDTH)

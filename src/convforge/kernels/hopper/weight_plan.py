@@ -9,7 +9,7 @@ import triton.language as tl
 from ...problem.conv import ConvProblem
 from ...runtime.device import Device
 from ...runtime.gluon import CAN_WIDEN
-from ...runtime.steps import Launch, Pointer
+from ...runtime.steps import Launch
 from ..common import arguments, boxes
 from ..common.access import Target
 from ..common.boxes import Halo
@@ -22,9 +22,12 @@ from .pieces import Cutting, cuttings, evenly
 from .tiles import Shape
 from .weight_gemm import PIECE_GAP, Filter, WeightJob, add_pieces, weight_gemm
 
-_BORDER_SHARE = 0.12  # of the rows of x, in a typical padded image
+# What a row of x adds, in ragged rows: if tiles read it at different shifts, if its own tile reads it again
+# under another tap, and if its whole box lies in the padding.
+_SHIFTED_ROW, _REPEATED_ROW, _OUTSIDE_ROW = 0.2, 0.3, 2.5
 # Threads store their sums themselves, which costs as much as TMA moving so many bytes.
-_PIECE_STORE, _FINAL_STORE = 5, 8
+_PIECE_STORE, _FINAL_STORE = 4, 12
+_TYPICAL_TILE, _MAX_DEPTH = 1 << 14, 64
 _ADDED_AT_ONCE = 8192  # by one program of the second kernel
 _MAX_HALO_COLUMNS = 320
 _SLAB_ROWS = 16  # the depth of one wgmma
@@ -85,13 +88,14 @@ def _piece_size(shape: Shape) -> int:
     return shape.m * shape.n + PIECE_GAP.value
 
 
-def _add_pieces(recipe: Recipe, result: Filter, cutting: Cutting, partial: Pointer, shape: Shape, chunk: int) -> None:
-    """The block depends on the count of tiles, and not of boxes, so that it is the same for every image."""
-    depth = min(max(next_power_of_2(recipe.device.processors // cutting.cut + 1), 4), 64)
-    block = min(_ADDED_AT_ONCE // depth, shape.m * chunk)
-    constants = map(tl.constexpr, (shape.m, shape.n // chunk, chunk, block, depth))
-    args, sums = (result, cutting.argument(), partial, cutting.most, *constants), cutting.cut * shape.m * shape.n
-    recipe.steps.append(Launch("reduce", add_pieces, sums // block, args, {"num_warps": 8}))
+def _add_pieces(recipe: Recipe, problem: ConvProblem, shape: Shape, cutting: Cutting, *args: object) -> None:
+    """The smaller the filter, the more pieces a tile has, and the more of them a program takes at once."""
+    chunk, likely = _chunk(problem), recipe.device.processors * _TYPICAL_TILE // math.prod(problem.sizes)
+    depth = min(max(next_power_of_2(likely), 4), _MAX_DEPTH)
+    block = _ADDED_AT_ONCE // depth
+    counts = (cutting.cut, shape.n // chunk, shape.m * chunk // block)
+    args = (*args, cutting.most, tuple(map(arguments.divisor, counts)), *map(tl.constexpr, (chunk, block, depth)))
+    recipe.steps.append(Launch("reduce", add_pieces, math.prod(counts), args, {"num_warps": _ADDED_AT_ONCE // 1024}))
 
 
 def _build(recipe: Recipe, given: ConvProblem, merged: int, shape: Shape, cutting: Cutting) -> None:
@@ -117,7 +121,28 @@ def _build(recipe: Recipe, given: ConvProblem, merged: int, shape: Shape, cuttin
         programs = min(cutting.programs, device.processors) if cutting.whole else cutting.programs
         recipe.steps.append(Launch(shape.name, weight_gemm, programs, (job, config), shape.options))
         if cutting.cut:
-            _add_pieces(recipe, result, cutting, partial, shape, chunk)
+            _add_pieces(recipe, problem, shape, cutting, result, job.cuts, partial)
+
+
+def _outside(cover: boxes.Cover) -> float:
+    """The share of boxes that see only padding under the first tap, whose tile is then the slowest."""
+    seen = (replace(s, taps=1).visits(box) / s.boxes(box) for s, box in zip(cover.sweeps, cover.box, strict=True))
+    return 1 - math.prod(seen)
+
+
+def _step(problem: ConvProblem, shape: Shape, outside: float) -> cost.Step:
+    k, chunk, halo, filters = _pixels(shape), _chunk(problem), _halo(problem, shape), problem.sizes[1]
+    dy, x, padded = (
+        shape.m // 64,
+        halo.slabs / halo.box if halo else shape.n // chunk,
+        cdiv(problem.depth, chunk) * chunk,
+    )
+    empty = dy * (1 - filters / cdiv(filters, shape.m) / shape.m) + x * (1 - problem.depth / padded)
+    again = 0 if halo or problem.taps == 1 else max(1 - padded / shape.n, 0)
+    ragged = empty * (problem.groups == 1) + x * (
+        _SHIFTED_ROW * (problem.taps > 1) + _REPEATED_ROW * again + _OUTSIDE_ROW * outside
+    )
+    return cost.Step(k * problem.dtype.itemsize, (dy + x) * k, ragged * k, dy + x)
 
 
 def _seconds(problem: ConvProblem, device: Device, shape: Shape, step: cost.Step, cutting: Cutting) -> float:
@@ -146,18 +171,12 @@ def offer(given: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
     if shape.m > 64 and filters <= shape.m // 2:
         return Refusal(shape.name, f"{filters} channels would leave half of the tile empty")
 
-    cover = boxes.cover(problem, k, maps.MAX_BOX, halo := _halo(problem, shape))
-    groups, rows, columns = _counts(problem, shape)
-    count = groups * rows * columns
+    cover = boxes.cover(problem, k, maps.MAX_BOX, _halo(problem, shape))
+    count = math.prod(_counts(problem, shape))
     if cover.boxes * count >= 2**30 * device.processors:
         return Refusal(shape.name, "it counts a processor's steps in 32 bits")
-    chunks, own = halo.slabs / halo.box if halo else shape.n // _chunk(problem), shape.m // 64
-    padded = cdiv(problem.depth, _chunk(problem)) * _chunk(problem)
-    ragged = own * (1 - filters / rows / shape.m) + chunks * (1 - problem.depth / padded) if groups == 1 else 0
-    ragged += chunks * _BORDER_SHARE * any(axis.left for axis in problem.window)
-    step = cost.Step(k * size, (own + chunks) * k, ragged * k, own + chunks)
-
-    estimate = functools.partial(_seconds, problem, device, shape, step)
+    step, actual = _step(problem, shape, 0), _step(problem, shape, _outside(cover))
+    estimate = functools.partial(_seconds, problem, device, shape, actual)
     overhead = cost.steps_to_store(cost.Work(shape, 1, step, _PIECE_STORE))
     ways = cuttings(count, cover.boxes, device.processors, overhead)
     cutting = evenly(count, cover.boxes, given.slices) if given.slices else min(ways, key=estimate)
