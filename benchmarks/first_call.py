@@ -1,4 +1,4 @@
-"""How long the first call of each listed problem takes, with an empty cache, in a process that has made no other."""
+"""How long the first call of each listed problem takes with an empty cache."""
 
 import itertools
 import multiprocessing
@@ -6,36 +6,43 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
 
+import convforge as cf
 from convforge.cli.cases import DEFAULT_LIST, DIRECTIONS
 from convforge.cli.layers import Layer
 from convforge.cli.reading.listing import read_cases
 
 
-def first_call(layer: Layer) -> float:
-    """Importing Triton and the kernels counts. Importing PyTorch and starting CUDA do not."""
+def _seconds(call: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def first_call(layer: Layer) -> tuple[float, float]:
+    """A process pays once for starting Triton, which a trivial call shows. Then comes the layer's own call."""
     with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
-        factors = layer.factors("cuda")
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        layer.ours()(*factors)
-        torch.cuda.synchronize()
-        return time.perf_counter() - start
+        factors, small = layer.factors("cuda"), torch.empty(8, device="cuda")
+        return _seconds(lambda: cf.set_tensor(small, 0)), _seconds(lambda: layer.ours()(*factors))
 
 
 def main(file: Annotated[Path, typer.Argument()] = DEFAULT_LIST, processes: int = 8) -> None:
     layers = [Layer(case, direction) for case, direction in itertools.product(read_cases(file), DIRECTIONS)]
     with multiprocessing.get_context("fork").Pool(processes, maxtasksperchild=1) as pool:
-        times = pool.map(first_call, layers, chunksize=1)
-    for seconds, layer in sorted(zip(times, layers, strict=True), key=lambda pair: -pair[0])[:20]:
+        starts, times = zip(*pool.map(first_call, layers, chunksize=1), strict=True)
+    slow = sorted((pair for pair in zip(times, layers, strict=True) if pair[0] >= 3), key=lambda pair: -pair[0])
+    for seconds, layer in slow:
         print(f"{seconds:.2f} s  {layer.case.name} {layer.direction}")
-    slow = sum(seconds >= 3 for seconds in times)
-    print(f"The median is {statistics.median(times):.2f} s; {slow} of {len(times)} take 3 s or more.")
+    print(f"The median is {statistics.median(times):.2f} s; {len(slow)} of {len(times)} take 3 s or more.")
+    print(f"Before that, a process's very first call took {statistics.median(starts):.2f} s.")
 
 
 if __name__ == "__main__":

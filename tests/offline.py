@@ -18,7 +18,6 @@ import convforge as cf
 from convforge.planning.program import program_for
 from convforge.runtime import compiler, cuda
 from convforge.runtime import device as devices
-from convforge.runtime.gluon import CAN_WIDEN
 
 
 def last(*shape, dtype=torch.float16):
@@ -48,11 +47,13 @@ def layer(call, rank, dtype, c=256, k=256, size=12, batch=4, first=False, taps=3
 
 
 def hopper_tiles(call):
-    wide, narrow, count = layer(call, 2, torch.float16), layer(call, 2, torch.float16, 96, 96, stride=1), 0
-    for candidate in program(wide, devices.H100).candidates:
-        plan = narrow if candidate.name.endswith("halo") else wide
-        if candidate.name.startswith("hopper") and (CAN_WIDEN or plan is wide):
-            ptx = compiled(program(plan, devices.H100, candidate.name))[0].asm["ptx"]
+    sizes = ((256, 256, 2, 3), (96, 96, 1, 3), (128, 128, 1, 3), (32, 256, 1, 1))
+    plans, seen = [layer(call, 2, torch.float16, c, k, stride=s, taps=f) for c, k, s, f in sizes], set()
+    for plan, candidate in [(p, each) for p in plans for each in program(p, devices.H100).candidates]:
+        if candidate.name.startswith("hopper") and candidate.refusal is None and candidate.name not in seen:
+            seen.add(candidate.name)
+            kernels = compiled(program(plan, devices.H100, candidate.name))
+            ptx = next(kernel.asm["ptx"] for kernel in kernels if "gemm" in kernel.name)
             with tempfile.TemporaryDirectory() as folder:
                 with open(f"{folder}/kernel.ptx", "w") as file:
                     file.write(ptx)
@@ -60,8 +61,7 @@ def hopper_tiles(call):
                 log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
             assert "wgmma.mma_async" in ptx and "serialized" not in log, (candidate.name, log)
             assert re.search(r"\b0 bytes spill stores", log), (candidate.name, log)
-            count += 1
-    print(count)
+    print(len(seen))
 
 
 def block(total, scale, skip):

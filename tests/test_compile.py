@@ -43,7 +43,7 @@ def test_pooling_compiles(target):
 
 @pytest.mark.parametrize("target", ["H100", "MI300X"])
 def test_special_layers_choose_and_compile_their_own_families(target):
-    assert {"direct", "patches", "planar", "thin"} <= set(offline("special_layers", target).split())
+    assert {"direct", "folded", "patches", "planar", "thin"} <= set(offline("special_layers", target).split())
 
 
 def test_fifty_image_sizes_need_at_most_six_kernels():

@@ -161,10 +161,33 @@ def test_hopper(seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(32))
 def test_hopper_halo(seed):
-    problem = hopper_problem(seed, "_halo", channels=(16, 24, 32, 64, 96), calls=CALLS[:3])
-    more = hooks(problem, "cuda", seed) if seed % 4 == 3 else {}
+    problem = hopper_problem(seed, "_halo", channels=(16, 24, 32, 64, 96))
+    more = hooks(problem, "cuda", seed) if seed % 3 == 2 else {}
     names = [name for name in problem.accepted("hopper", **more) if "_halo" in name] or ["hopper"]
     assert_exact(problem.plan(kernel=random.Random(seed).choice(names), **more)(), problem.reference(**more))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("n", "c", "k", "size", "taps"),
+    [(40, 512, 520, (7, 7), 3), (9, 1280, 1280, (400,), 3), (5, 64, 64, (29, 45), 3), (3, 24, 144, (50, 50), 1)],
+)
+def test_hopper_adds_the_pieces_of_long_sums_and_keeps_nan_to_its_taps(n, c, k, size, taps):
+    x = last(integers((n, c, *size), torch.float16, "cuda"))
+    dy = last(integers((n, k, *(length - taps + 1 for length in size)), torch.float16, "cuda"))
+    x[(n - 1, 1, *(length - 1 for length in size))] = torch.nan  # only the last tap reads it
+    problem = Problem("conv_backward_weight", (x, dy, (k, c, *[taps] * len(size))), {"out_dtype": torch.float32})
+    expected = problem.plan(kernel="naive")()
+    assert expected.isnan().sum() == k
+    for kernel in (*problem.accepted("hopper"), "portable/7", *["hopper/7"] * bool(problem.accepted("hopper"))):
+        assert_exact(problem.plan(kernel=kernel)(), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(24))
+def test_hopper_walks_a_pointwise_layer_as_one_axis(seed):
+    problem = hopper_problem(seed, window=lambda rng, rank: [[1] * rank] * 3, tiled=True)
+    run_some_candidate(problem, "hopper", seed, **hooks(problem, "cuda", seed) if seed >= 8 else {})
 
 
 @pytest.mark.gpu

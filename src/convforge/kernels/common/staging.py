@@ -79,9 +79,10 @@ def into_scratch(recipe: Recipe, problem: ConvProblem, wanted: bool) -> ConvProb
 def detoured(recipe: Recipe, problem: ConvProblem, wanted: bool) -> Iterator[ConvProblem]:
     """`into_scratch`, whose results are put in place on leaving the block."""
     yield (diverted := into_scratch(recipe, problem, wanted))
+    steady = -1 if problem.direction is Direction.BACKWARD_WEIGHT else CHANNELS  # a filter has no image's axes
     for made, result in zip(diverted.results, problem.results, strict=True):
         if made is not result:
-            elementwise.launch(recipe, copying(Operand(made.tensor), result.tensor), "repack", steady=CHANNELS)
+            elementwise.launch(recipe, copying(Operand(made.tensor), result.tensor), "repack", steady=steady)
 
 
 def with_passes(

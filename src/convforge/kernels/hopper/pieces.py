@@ -129,8 +129,6 @@ def locate(cuts: Cuts, number: tl.tensor) -> tl.tuple:
 def places(cuts: Cuts, own: tl.tensor, numbers: tl.tensor) -> tl.tuple:
     """Where the pieces of the `own`-th cut tile lie, by their `numbers`, and which of those exist."""
     helper = divide(own * cuts.rest.value, cuts.share)[0] + numbers - cuts.slices
-    sliced, helped = (
-        numbers < cuts.slices,
-        helper * cuts.share.value < tl.minimum((own + 1) * cuts.rest.value, cuts.rests),
-    )
+    sliced = numbers < cuts.slices
+    helped = helper * cuts.share.value < tl.minimum((own + 1) * cuts.rest.value, cuts.rests)
     return own + tl.where(sliced, numbers * cuts.cut.value, cuts.slices * cuts.cut.value + helper), sliced | helped

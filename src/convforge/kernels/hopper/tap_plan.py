@@ -1,13 +1,12 @@
 """Fit a forward or backward-data problem to `tap_gemm`."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import triton.language as tl
 
 from ...problem import dtypes
 from ...problem.conv import ConvProblem
-from ...problem.geometry import Direction
 from ...problem.strided import SECTOR_BYTES
 from ...runtime.device import Device
 from ...runtime.gluon import CAN_WIDEN
@@ -18,17 +17,14 @@ from ..common.staging import detoured, into_scratch, staged
 from ..common.sums import routed
 from ..common.terms import terms
 from ..family import Offer, Recipe, Refusal, cdiv, next_power_of_2
-from . import cost, groups, maps, tiles
+from . import cost, exits, groups, maps, tiles
 from .tap_gemm import TapJob, tap_gemm
 from .tiles import Shape
 
-_STAGING_BYTES = 32 << 10  # for each consumer; more would cost the largest tiles their fourth stage
-_MIN_STAGES = 3
 _MAX_FP8_ACCUMULATORS = 96
 _MAX_RUN = 8
 _RAGGED_IMAGE_SHARE = 0.5  # of the cost of a ragged row of the filter, which every processor reads at once
 _SPLIT_SECTOR = 4  # ragged rows that cost as much as one of a filter whose rows share sectors
-_SHORT_SUM = 640
 _SWIZZLE_ROWS = 8  # a matrix must start on a whole swizzle pattern
 
 
@@ -44,53 +40,15 @@ def _depth_bytes(problem: ConvProblem, shape: Shape) -> int:
 def _halo(problem: ConvProblem, shape: Shape, device: Device) -> Halo | None:
     """The longest run of taps that leaves the ring enough stages. Among equals, the last axis stays innermost."""
     sweeps, k, found = boxes.sweeps(problem), _depth_bytes(problem, shape) // problem.dtype.itemsize, []
-    final = into_scratch(Recipe(device), problem, _detours(problem, shape))
+    final = into_scratch(Recipe(device), problem, exits.detours(problem, shape))
     for axis, sweep in enumerate(sweeps):
         for run in range(2, _MAX_RUN + 1) if sweep.step == sweep.phases == 1 else ():
             halo = Halo(axis, run, max(next_power_of_2(2 * (run - 1) * sweep.dilation), 8), sweep.dilation)
             if sweep.taps % run == 0 and shape.m >= _SWIZZLE_ROWS * halo.box:
                 one_stage = tiles.stage_bytes(problem, shape, k, halo)
-                room = device.shared_bytes - _exit(final, shape, one_stage, device.shared_bytes).bytes
-                found += [halo] * (tiles.stages(room, one_stage) >= _MIN_STAGES)
+                room = device.shared_bytes - exits.exit_for(final, shape, one_stage, device.shared_bytes).bytes
+                found += [halo] * (tiles.stages(room, one_stage) >= tiles.MIN_STAGES)
     return max(found, key=lambda halo: (halo.run, halo.axis == len(sweeps) - 2), default=None)
-
-
-@dataclass(frozen=True)
-class Exit:
-    """How a tile leaves: one result goes through shared memory and TMA, where its layout allows."""
-
-    slice_width: int
-    result: int | None
-    residual: int | None  # the epilogue's operand that arrives in the same buffers
-    slices: int  # that the buffers hold
-    bytes: int
-
-
-def _ends_inside_a_slice(problem: ConvProblem) -> bool:
-    return problem.groups > 1 and problem.columns % 32 != 0
-
-
-def _exit(problem: ConvProblem, shape: Shape, ring_bytes: int, shared_bytes: int) -> Exit:
-    width = min(64, *shape.widths)
-    results = [(i, r.tensor) for i, r in enumerate(problem.results) if not r.summed and maps.writes_image(r.tensor)]
-    if not results or (_ends_inside_a_slice(problem) and len(problem.window) == 3):  # no axis is left for the groups
-        return Exit(width, None, None, 1, 0)
-    result, tensor = results[0]
-    if tensor.dtype.itemsize == 4 or (problem.groups > 1 and problem.columns % width):
-        width = 32
-    count, slice_bytes = shape.n // width, shape.m * width * tensor.dtype.itemsize * shape.consumers
-    for i, operand in enumerate(problem.epilogue.operands):
-        fits = tiles.stages(shared_bytes - count * slice_bytes, ring_bytes) >= _MIN_STAGES
-        if fits and operand.dtype == tensor.dtype and maps.reads_image(operand):
-            return Exit(width, result, i, count, count * slice_bytes)
-    count = min(max(_STAGING_BYTES * shape.consumers // slice_bytes, 1), count)
-    return Exit(width, result, None, count, count * slice_bytes)
-
-
-def _detours(problem: ConvProblem, shape: Shape) -> bool:
-    """Scattered stores hide behind a long sum, unless phases interleave them or their addresses would spill."""
-    interleaved = problem.direction is Direction.BACKWARD_DATA and problem.window[-1].stride > 1
-    return interleaved or shape.accumulators > 128 or problem.depth * problem.taps <= _SHORT_SUM
 
 
 def _mixes(problem: ConvProblem, merged: int, shape: Shape) -> bool:
@@ -106,7 +64,7 @@ def _build(recipe: Recipe, given: ConvProblem, merged: int, shape: Shape, halo: 
     if padded:
         problem = replace(problem, b=groups.block_diagonal(recipe, given.b, merged, shape.n, k))
     problem = staged(recipe, problem, *maps.needs_staging(problem))
-    with detoured(recipe, problem, _detours(problem, shape)) as problem:
+    with detoured(recipe, problem, exits.detours(problem, shape)) as problem:
         _launch(recipe, problem, shape, halo, (given.depth, given.columns) if _mixes(problem, merged, shape) else None)
 
 
@@ -115,8 +73,8 @@ def _launch(
 ) -> None:
     device, k = recipe.device, _depth_bytes(problem, shape) // problem.dtype.itemsize
     a, b = problem.a.tensor, problem.b.tensor
-    way = _exit(problem, shape, tiles.stage_bytes(problem, shape, k, halo), device.shared_bytes)
-    cover, clipped = boxes.cover(problem, shape.m, maps.MAX_BOX, halo), _ends_inside_a_slice(problem)
+    way = exits.exit_for(problem, shape, tiles.stage_bytes(problem, shape, k, halo), device.shared_bytes)
+    cover, clipped = boxes.cover(problem, shape.m, maps.MAX_BOX, halo), exits.ends_inside_a_slice(problem)
     columns = cdiv(problem.columns, shape.n)
     items = cover.boxes * problem.groups * columns
     pitches = [sweep.phases for sweep in cover.sweeps]

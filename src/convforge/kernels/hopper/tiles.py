@@ -12,7 +12,7 @@ from ..common.boxes import Halo
 from ..common.emit import TRITON_TYPES
 from .pipeline import Config
 
-_MAX_STAGES = 8
+MIN_STAGES, _MAX_STAGES = 3, 8
 _RESERVED_BYTES = 3 << 10  # barriers, alignment, and scratch for sums across warps
 _REGISTERS = 504  # for one thread of each of the three warpgroups; a multiple of 8 for each
 
@@ -32,7 +32,7 @@ class Shape:
 
     @property
     def name(self) -> str:
-        return f"hopper_{self.m}x{self.n}" + ("_pingpong" if self.consumers == 2 else "") + "_halo" * self.halo
+        return f"hopper_{self.m}x{self.n or 'any'}" + ("_pingpong" if self.consumers == 2 else "") + "_halo" * self.halo
 
     @property
     def accumulators(self) -> int:
@@ -89,6 +89,8 @@ WEIGHT_SHAPES = (
     _joint(256, 128, size_class=0),
     _joint(128, 128, 64, size_class=3),
     _joint(256, 64, size_class=5),
+    _joint(256, 32, size_class=5),
+    _joint(128, 32, size_class=2),
     _single(64, 256, size_class=0),
     _single(64, 128, 64, size_class=0),
     _joint(128, 128, size_class=1),

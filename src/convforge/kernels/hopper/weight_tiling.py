@@ -1,0 +1,109 @@
+"""How tiles of one shape cover a backward-weight problem, and how long they take."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ...problem.conv import ConvProblem
+from ...runtime.device import Device
+from ..common import boxes
+from ..common.boxes import Cover, Halo
+from ..family import cdiv
+from . import cost, maps
+from .pieces import Cutting, cuttings, evenly
+from .tiles import Shape
+
+_MAX_HALO_COLUMNS = 320
+_SLAB_ROWS = 16  # the depth of one wgmma
+# What a row of x adds, in ragged rows: if tiles read it at different shifts, if its own tile reads it again
+# under another tap, and if its whole box lies in the padding.
+_SHIFTED_ROW, _REPEATED_ROW, _OUTSIDE_ROW = 0.2, 0.3, 2.5
+# Threads store their sums themselves, which costs as much as TMA moving so many bytes.
+_PIECE_STORE, _FINAL_STORE = 4, 12
+
+
+@dataclass(frozen=True)
+class WeightTiling:
+    problem: ConvProblem  # with its groups merged
+    kind: Shape  # one with a halo has no widths yet
+    device: Device
+
+    @property
+    def chunk(self) -> int:
+        """Channels of x in one TMA load."""
+        depth = self.problem.depth
+        return 32 if cdiv(depth, 32) % 2 and depth < 256 else 64
+
+    @property
+    def chunks(self) -> int:
+        """Under one tap."""
+        return cdiv(self.problem.depth, self.chunk)
+
+    @property
+    def pixels(self) -> int:
+        """In one step."""
+        return 128 if self.kind.halo or self.kind.m + self.kind.n <= 192 else 64
+
+    @cached_property
+    def halo(self) -> Halo | None:
+        """The longest run of taps along the last axis that can share one copy of x."""
+        if not self.kind.halo:
+            return None
+        axis = self.problem.window[-1]
+        runs = range(1, _MAX_HALO_COLUMNS // self.chunk + 1) if axis.stride == axis.dilation == 1 else (1,)
+        run = max(run for run in runs if axis.filter % run == 0)
+        return Halo(len(self.problem.window), run, self.pixels // _SLAB_ROWS, 1)
+
+    @cached_property
+    def shape(self) -> Shape:
+        if self.halo is None:
+            return self.kind
+        return replace(self.kind, widths=tuple(bit for bit in (256, 128, 64, 32) if self.halo.run * self.chunk & bit))
+
+    @cached_property
+    def cover(self) -> Cover:
+        return boxes.cover(self.problem, self.pixels, maps.MAX_BOX, self.halo)
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        """Groups, row tiles and column tiles."""
+        problem, shape = self.problem, self.shape
+        columns = self.chunks * self.chunk * problem.taps
+        return problem.groups, cdiv(problem.sizes[1], shape.m), cdiv(columns, shape.n)
+
+    def _outside(self) -> float:
+        """The share of boxes that see only padding under the first tap, whose tile is then the slowest."""
+        axes = zip(self.cover.sweeps, self.cover.box, strict=True)
+        return 1 - math.prod(replace(sweep, taps=1).visits(box) / sweep.boxes(box) for sweep, box in axes)
+
+    def _step(self, outside: float) -> cost.Step:
+        problem, shape, halo, padded = self.problem, self.shape, self.halo, self.chunks * self.chunk
+        dy, x = shape.m // 64, halo.slabs / halo.box if halo else shape.n // self.chunk
+        ragged = x * _OUTSIDE_ROW * outside
+        if problem.groups == 1:
+            ragged += dy * (1 - problem.sizes[1] / self.counts[1] / shape.m) + x * (1 - problem.depth / padded)
+        if problem.taps > 1:
+            ragged += x * (_SHIFTED_ROW + (0 if halo else _REPEATED_ROW * max(1 - padded / shape.n, 0)))
+        return cost.Step(self.pixels * problem.dtype.itemsize, (dy + x) * self.pixels, ragged * self.pixels, dy + x)
+
+    def seconds(self, cutting: Cutting) -> float:
+        shape, processors = self.shape, self.device.processors
+        step = replace(self._step(self._outside()), apart=cutting.helpers > 0)
+        if not cutting.cut:
+            work = cost.Work(shape, cutting.boxes, step, _FINAL_STORE)
+            return cost.seconds(work, cutting.whole, processors, self.problem.bytes)
+        waves = cutting.whole // processors
+        work = cost.Work(shape, waves * cutting.boxes + cutting.length, step, waves * _FINAL_STORE + _PIECE_STORE)
+        adding = cost.reduce_seconds(cutting.pieces * shape.m * shape.n * self.problem.accumulator.itemsize)
+        return cost.seconds(work, min(cutting.programs, processors), processors, self.problem.bytes) + adding
+
+    def rate(self) -> float:
+        one_step = cost.seconds_per_tile(cost.Work(self.shape, 1, self._step(0), 0), self.device.processors)
+        return one_step * math.prod(self.counts) / self.pixels
+
+    def cutting(self) -> Cutting:
+        tiles, length = math.prod(self.counts), self.cover.boxes
+        if self.problem.slices:
+            return evenly(tiles, length, self.problem.slices)
+        overhead = cost.steps_to_store(cost.Work(self.shape, 1, self._step(0), _PIECE_STORE))
+        return min(cuttings(tiles, length, self.device.processors, overhead), key=self.seconds)
