@@ -28,12 +28,24 @@ def program(plan, device, kernel=None):
     return program_for(plan._call.problem, device, kernel)
 
 
+def idle_barriers(text):
+    """Those that are set up and never reach a role. Triton would hand their memory on."""
+    setup, _, roles = text.partition("ttg.warp_specialize")
+    roles = roles.partition("partition0")[0]  # the workers' arguments, and the body of the first role
+    idle = []
+    for name in re.findall(r"(%\w+) = ttg.local_alloc.*x1xi64", setup):
+        views = re.findall(rf"(%\w+) = ttg.memdesc_index {name}\[", setup)
+        idle += [name] * (not any(re.search(rf"{each}\b", roles) for each in (name, *views)))
+    return idle
+
+
 def compiled(program):
     kernels = [compiler.compile_launch(step, program.device) for step in program.steps]
     for step, kernel in zip(program.steps, kernels, strict=True):
         assert kernel.metadata.shared <= program.device.shared_bytes, step.label
         if program.device.backend == "cuda":
             cuda.verify_parameters(step, kernel)
+            assert not idle_barriers(kernel.asm["ttgir"]), step.label
     return kernels
 
 

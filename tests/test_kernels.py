@@ -1,6 +1,8 @@
 """Every family gives the reference's result."""
 
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -292,3 +294,28 @@ def test_offsets_past_32_bits(family):
     ):
         expected = getattr(cf.reference, call)(*args, padding=1)
         assert_exact(cf.plan(getattr(cf, call), *args, padding=1, kernel=family, out=out)(), expected)
+
+
+RIVAL = """import torch
+a = torch.ones(8192, 8192, device="cuda")
+print(flush=True)
+while True:
+    (a @ a).sum().item()
+"""
+
+
+@pytest.mark.gpu
+def test_results_survive_another_process_taking_turns_on_the_gpu():
+    x, w = (last(torch.randn(shape, device="cuda").half()) for shape in ((32, 128, 192, 192), (128, 128, 3, 3)))
+    epilogues = (None, cf.fuse(torch.add, x), lambda y: (y, y.sum((0, 2, 3))))
+    plans = [cf.plan(cf.conv, x, w, padding=1, epilogue=epilogue) for epilogue in epilogues]
+    plans.append(cf.plan(cf.conv_backward_weight, x, x, w.shape, padding=1, out_dtype=torch.float32))
+    firsts = [plan() for plan in plans]
+    with subprocess.Popen([sys.executable, "-c", RIVAL], stdout=subprocess.PIPE) as rival:
+        try:
+            assert rival.stdout.readline()
+            for plan, first in zip(plans, firsts, strict=True):
+                for result in [plan() for _ in range(16)]:  # longer than a turn
+                    torch.testing.assert_close(result, first, rtol=0, atol=0)
+        finally:
+            rival.kill()

@@ -7,11 +7,16 @@ import torch
 import triton
 import triton.language as tl
 
+from convforge.kernels.common.access import await_inputs
 from convforge.kernels.hopper import pieces
+from convforge.runtime import launchers
+from convforge.runtime.device import describe
+from convforge.runtime.steps import Launch, Pointer
 
 
 @triton.jit
-def record(cuts, taken, found, MOST: tl.constexpr):
+def record(cuts, taken, found, MOST: tl.constexpr, OVERLAP: tl.constexpr):
+    await_inputs(OVERLAP)
     me = tl.program_id(0)
     for number in range(pieces.count(cuts)):
         item = pieces.locate(cuts, tl.cast(number, tl.int32))
@@ -27,7 +32,10 @@ def test_pieces_cover_each_tile_once(seed, device):
     tiles, boxes, processors = rng.randint(1, 30), rng.choice((1, 3, 17, 200, 999)), rng.randint(2, 13)
     for cutting in pieces.cuttings(tiles, boxes, processors, rng.choice((0, 2.5)))[-2:]:
         taken, found = (torch.full((processors, 32, *more), -2, device=device).int() for more in ((4,), ()))
-        record[min(cutting.programs, processors),](cutting.argument(), taken, found, 32)
+        pointers = [Pointer(slot, 0, torch.int32, 4) for slot in (0, 1)]
+        args = (cutting.argument(), *pointers, tl.constexpr(32), tl.constexpr(describe(taken.device).overlaps_launches))
+        launch = Launch("record", record, min(cutting.programs, processors), args)
+        launchers.prepare([launch], describe(taken.device))([taken, found], (), (), None)
         items = [item for item in taken.view(-1, 4).tolist() if item[0] >= 0]
         for tile in range(tiles):
             own = sorted(item[1:] for item in items if item[0] == tile)

@@ -64,6 +64,8 @@ def accumulator_layout(warps: int, width: int, bits: int = 16) -> gl.NVMMADistri
 
 @gluon.jit
 def barriers(count: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Make none that go unused. Triton would give their memory to another buffer, while the processor still
+    holds them in a cache that it writes back whenever another process takes its turn on the GPU."""
     bars = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(count):
         mbarrier.init(bars.index(i), count=1)
@@ -130,9 +132,9 @@ def _settle(pending: gl.tuple, in_flight: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _pass_turn(turn: gl.shared_memory_descriptor, C: Config) -> None:
-    if C.consumers == 2:
-        mbarrier.arrive(turn)
+def _pass_turn(turn: gl.tuple) -> None:
+    if len(turn) > 0:
+        mbarrier.arrive(turn[0])
 
 
 @gluon.jit
@@ -161,7 +163,7 @@ def _multiply(
     ring: Ring,
     first: gl.tensor,
     steps: gl.tensor,
-    next_turn: gl.shared_memory_descriptor,
+    next_turn: gl.tuple,
     C: Config,
 ) -> gl.tuple:
     sums = _zeros(ring, C)
@@ -177,7 +179,7 @@ def _multiply(
                 for i in gl.static_range(len(sums)):
                     added += (sums[i] + short[i],)
                 sums = added
-        _pass_turn(next_turn, C)
+        _pass_turn(next_turn)
     elif steps > 0:  # if zeros could reach the last wait past an empty loop, ptxas would serialise every wgmma
         for j in range(steps):
             slot = _await_step(ring, first + j, C)
@@ -188,11 +190,11 @@ def _multiply(
                     pending = _issue(S, job, ring, slot, part, pending, C)
             sums = _settle(pending, len(C.widths) * (C.parts if S.inspect is None else 1))
             _release(ring, first + j - 1, j > 0, C)
-        _pass_turn(next_turn, C)
+        _pass_turn(next_turn)
         sums = _settle(sums, 0)
         _release(ring, first + steps - 1, True, C)
     else:
-        _pass_turn(next_turn, C)
+        _pass_turn(next_turn)
     return sums
 
 
@@ -208,9 +210,7 @@ def _slices(value: gl.tensor, width: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _consume(
-    S: Stages, job: gl.tuple, own: gl.tuple, ring: Ring, turn: gl.shared_memory_descriptor, C: Config, me: gl.constexpr
-) -> None:
+def _consume(S: Stages, job: gl.tuple, own: gl.tuple, ring: Ring, turn: gl.tuple, C: Config, me: gl.constexpr) -> None:
     step = 0
     for wave in range(S.count(job)):
         item, steps = S.locate(job, wave, C)
@@ -220,8 +220,8 @@ def _consume(
                 S.begin(job, item, own[me], C)
             # Taking turns also keeps a consumer within one lap of the ring, which parities rely on.
             if C.consumers == 2:
-                mbarrier.wait(turn.index(me), lap ^ (1 - me))
-            sums = _multiply(S, job, item, ring, step, steps, turn.index(1 - me), C)
+                mbarrier.wait(turn[0].index(me), lap ^ (1 - me))
+            sums = _multiply(S, job, item, ring, step, steps, [each.index(1 - me) for each in turn], C)
             slices = ()
             for i in gl.static_range(len(sums)):
                 slices += _slices(sums[i], C.slice_width)
@@ -234,7 +234,7 @@ def _consume(
 def run(S: Stages, job: gl.tuple, a: gl.shared_memory_descriptor, b: gl.tuple, own: gl.tuple, C: Config) -> None:
     """`a` and `b` hold the operands of every slot. `own` has an entry for each consumer."""
     ring = Ring(a, b, barriers(C.stages), barriers(C.stages))
-    turn = barriers(2)
+    turn = (barriers(2),) if C.consumers == 2 else ()
     await_inputs(True)
     run_roles(
         (_consume, (S, job, own, ring, turn, C), C.consumers, gl.num_warps(), C.consumer_registers),

@@ -43,7 +43,7 @@ class TapJob(NamedTuple):
 
 class Staging(NamedTuple):
     buffers: Any
-    fetched: Any
+    fetched: Any  # None without a residual
 
 
 @gluon.jit
@@ -192,7 +192,8 @@ def tap_gemm(job: TapJob, C: Config) -> None:
         if job.output is None:
             own += ((),)
         else:
-            own += (Staging(pipeline.matrices(job.output, job.staged, C.m, C.slice_width), pipeline.barriers(1)),)
+            buffers = pipeline.matrices(job.output, job.staged, C.m, C.slice_width)
+            own += (Staging(buffers, None if job.residual is None else pipeline.barriers(1)),)
     a, b = pipeline.matrices(job.source, C.stages * C.slabs, C.slab_rows, C.k), ()
     for i in gl.static_range(len(C.widths)):
         if job.transposed:
