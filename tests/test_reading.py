@@ -57,7 +57,7 @@ def test_a_convolution_has_every_key(problems):
         ("pool -W 9 -F 0", {"input": [32, 9], "count": {"forward": 1, "backward_data": 1}}),
         (LOGGED.format("Pooling_logging_cmd") + "pool --input 2x3x8x8 -F 0", {"count": {"backward_data": 1}}),
         ("tensorop -o 4 -A 2", {"op": "tensor_op", "operator": "min", "input": [32, 32], "filter": None}),
-        (TAIL, {"c": 16, "k": 32, "groups": 2, "layouts": ["NHWC", "KYXC", "NHWK"], "count": ALL}),
+        (TAIL + " # wide", {"c": 16, "k": 32, "groups": 2, "layouts": ["NHWC", "KYXC", "NHWK"], "count": ALL}),
         ("1 128 256 192 3 71 2 1 1 0", {"n": 128, "k": 256, "groups": 1, "input": [71], "pad_right": [0]}),
         (
             f"./ckProfiler grouped_conv_fwd 2 0 0 1 1 0 1 {TAIL}",
@@ -86,7 +86,14 @@ def test_prefixes_prompts_and_unrelated_lines(problems):
         f'"./bin/MIOpenDriver {LINE}",,',
         "MIOpenDriver " + LINE.replace(" -y", " \\\n  -y"),
     ]
-    noise = [f"# {LINE}", "MIOpenDriver crashed again", "epoch 3: conv took 2 s", "1 2 3", "x" * 200_000, "conv"]
+    noise = [
+        f"# {LINE}",
+        "MIOpenDriver crashed again",
+        "input dtype=half, filter 3",
+        "10 2 3 4 5 6 7 8",
+        "x" * 200_000,
+        "conv",
+    ]
     (found,) = problems(
         "\r\n".join(line for pair in zip(noise, forms, strict=True) for line in pair).encode() + b"\n\xff"
     )

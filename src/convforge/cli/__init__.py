@@ -23,9 +23,7 @@ from .options import (
     require_writable,
 )
 from .reading import ck, miopen, miopen_flags
-from .reading import listing as listing
 from .reading.table import as_pool, parse_case
-from .reading.words import one_of as one_of
 
 app = typer.Typer(
     help="GPU convolution, pooling and tensor operations, with your own element-wise code fused in.",
@@ -87,9 +85,8 @@ def run_one(
         from .machine import choose_device
         from .run import run_jobs
 
-        passed = run_jobs(
-            [job_for(case, each, precision) for each in directions], choose_device(device), kernel, verify
-        )
+        jobs = [job_for(case, each, precision) for each in directions]
+        passed = run_jobs(jobs, choose_device(device), kernel, verify)
     raise typer.Exit(0 if passed else 1)
 
 

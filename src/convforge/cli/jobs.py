@@ -5,7 +5,6 @@ from typing import TypeAlias
 
 import torch
 
-from ..ops.plans import Plan
 from .cases import DIRECTIONS, POOLS, Case
 from .layers import Layer
 from .machine import require_memory
@@ -35,10 +34,10 @@ def job_for(case: Case, direction: str, precision: str | None = None) -> Job:
     return Layer(case, direction, layouts=case.layouts, precision=case.precision or precision)
 
 
-def sized(job: Job, device: torch.device, verify: bool) -> Plan:
-    """The job's plan over meta tensors. Whatever is wrong with it, its size too, is raised before any allocation."""
-    plan = job.plan(*job.factors("meta"))
-    problem, on_cpu = plan._call.problem, device.type == "cpu" or not isinstance(job, Layer)
+def require_runnable(job: Job, device: torch.device, verify: bool, on_cpu: bool = False) -> None:
+    """Raise whatever is wrong with the job, its size too, before any allocation. `on_cpu` is where it is verified."""
+    problem = job.plan(*job.factors("meta"))._call.problem
+    on_cpu |= device.type == "cpu" or not isinstance(job, Layer)
     read = problem.factors if hasattr(problem, "factors") else problem.function.operands
     results = sum(tensor.span for tensor in problem.written)
     held = sum(tensor.span * tensor.dtype.itemsize for tensor in (*read, *problem.written))
@@ -46,4 +45,3 @@ def sized(job: Job, device: torch.device, verify: bool) -> Plan:
     require_memory(2 * held + 4 * results * verify, device)
     if verify and on_cpu:
         require_memory(16 * sum(tensor.span for tensor in read) + 32 * results, torch.device("cpu"))
-    return plan

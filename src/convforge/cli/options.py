@@ -37,7 +37,11 @@ def exit_codes() -> Iterator[None]:
         raise typer.Exit(1) from None
     except BrokenPipeError:  # as under `head`; Typer ends quietly
         raise
-    except (ValueError, TypeError, OSError, MemoryError) as error:
+    except (ValueError, TypeError, OSError, MemoryError, RuntimeError) as error:
+        if (
+            isinstance(error, RuntimeError) and type(error).__name__ != "OutOfMemoryError"
+        ):  # PyTorch's, not imported here
+            raise
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(2) from None
 
@@ -61,9 +65,9 @@ def read_problems(file: Path, families: list[str] | None = None, dtype: str | No
 
 def require_writable(path: Path | None, *others: Path | None) -> None:
     """Found out before the work, and without touching the file."""
-    if path and (
-        path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
-    ):
+    if path is None:
+        return
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise ValueError(f"{path} cannot be written")
-    if path and any(other and other.resolve() == path.resolve() for other in others):
+    if any(other and other.resolve() == path.resolve() for other in others):
         raise ValueError(f"{path} is named twice; writing it would lose the other")

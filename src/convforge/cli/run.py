@@ -6,7 +6,7 @@ import torch
 import typer
 
 from ..runtime.timing import Timed, seconds
-from .jobs import Job, sized
+from .jobs import Job, require_runnable
 from .machine import device_name
 
 
@@ -33,7 +33,7 @@ def _run(job: Job, device: torch.device, kernel: str | None, verify: bool) -> bo
 def run_jobs(jobs: Sequence[Job], device: torch.device, kernel: str | None, verify: bool) -> bool:
     """Returns whether every result was right."""
     for job in jobs:
-        sized(job, device, verify)
+        require_runnable(job, device, verify)
     typer.echo(f"{jobs[0].title}\nRunning on {device_name(device)}.")
     torch.manual_seed(0)
     return all([_run(job, device, kernel, verify) for job in jobs])

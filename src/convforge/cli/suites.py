@@ -18,7 +18,7 @@ from ..runtime.timing import Timed
 from .bench import Contest, Lineup, Score
 from .cases import POOLS, standard_layouts
 from .epilogues import AFFINE, PLAIN, REQUANTIZE, RESIDUAL, STATISTICS, Epilogue
-from .jobs import Job, sized
+from .jobs import Job, require_runnable
 from .layers import Layer, random_tensor
 from .machine import require_memory
 from .pools import Pool
@@ -115,7 +115,7 @@ def _pooled(pool: Pool, device: torch.device) -> Lineup:
 
 
 def _combined(job: TensorOp, device: torch.device) -> Lineup:
-    sized(job, device, verify=True)
+    require_runnable(job, device, verify=True)
     tensors, score = job.factors(device), Score("ours", ("PyTorch",))
     chosen = job.plan(*tensors)
     expected = job.oracle(chosen, *tensors)[0]

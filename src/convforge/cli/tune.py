@@ -8,7 +8,7 @@ from ..problem.conv import ConvProblem
 from ..problem.pool import PoolProblem
 from ..runtime import timing
 from ..runtime.device import describe
-from .jobs import job_for, sized
+from .jobs import job_for, require_runnable
 from .machine import device_name
 from .reading.listing import Counts
 from .trial import Trial, compile_together
@@ -43,7 +43,7 @@ def tune(counts: Counts, directions: tuple[str, ...], device: torch.device, prec
     for case, direction in ((c, d) for c in counts for d in counts[c] if d in directions and c.op != "tensor_op"):
         job, label = job_for(case, direction, precision), f"{case.name}, {direction}"
         try:
-            sized(job, device, verify=True)
+            require_runnable(job, device, verify=True)
             trial = Trial(job, job.factors(device))
             trial.work_out(on_gpu=True)
             best, times, faults = fastest(trial)

@@ -10,7 +10,7 @@ from typer import echo
 from ...ops.plans import Plan
 from ...reference.checking import Comparison
 from ..cases import POOLS
-from ..jobs import Job, job_for, sized
+from ..jobs import Job, job_for, require_runnable
 from ..machine import device_name
 from ..pools import Pool
 from ..reading.ck import Command, Fill
@@ -109,7 +109,7 @@ def drive(command: Command, device: torch.device) -> bool:
     job = job_for(command.case, command.direction)
     if isinstance(job, Pool):
         job = replace(job, index_dtype=torch.int32 if command.indices else None, propagate_nan=command.propagate_nan)
-    sized(job, device, bool(command.verify))
+    require_runnable(job, device, bool(command.verify), on_cpu=command.verify == 1)
     echo(f"Note: running on {device_name(device)}", err=True)
     torch.manual_seed(0)
     trial = Trial(job, _tensors(command, job, device))

@@ -19,7 +19,7 @@ from ...problem.indices import INDEX_TYPES
 from ...problem.layout import parse_layouts
 from ...reference.checking import Comparison, compare
 from ..cases import DIRECTIONS, joined
-from ..jobs import Job, job_for, sized
+from ..jobs import Job, job_for, require_runnable
 from ..layers import Layer, random_tensor
 from ..machine import device_name
 from ..pools import Pool
@@ -197,7 +197,7 @@ def drive(command: Command, device: torch.device) -> bool:
     """Returns whether every result was right."""
     driver, op = Driver(command, device), command.case.op
     for direction in command.directions:
-        sized(driver.job(direction), device, driver.verifies)
+        require_runnable(driver.job(direction), device, driver.verifies)
     for name in (name for name in command.flags.given if name in INERT):
         note(f"--{name} has no effect here")
     note(f"running on {device_name(device)}")

@@ -22,24 +22,27 @@ Counts: TypeAlias = dict[Case, collections.Counter[str]]  # a direction that is 
 Report: TypeAlias = Callable[[str], None]
 
 _PROGRAM = re.compile(r"""(?:(MIOpenDriver)|ckProfiler)(?:\.exe)?["']?\s+(\w+)(.*)""")
+# Without its program, a command starts its line. A tail has no operation either.
 _BARE = re.compile(
-    rf"""[\s"$%>]*(?:({"|".join(miopen.BASES)})(\s+-.*)|({"|".join(ck.OPERATIONS)})(\s.*|$)|([0-9]+(?:\s+[0-9]+){{7,}})[\s",;]*$)"""
+    r"""[\s"$%>]*+(?:"""
+    rf"(?P<miopen>{'|'.join(miopen.BASES)})(?=\s+-)|(?P<ck>{'|'.join(ck.OPERATIONS)})(?!\S)|"
+    r"""(?P<tail>)(?=[123](?:\s++-?[0-9]++){7,}+[\s",;]*+(?:#|$)))"""
 )
 _LOGGED = re.compile(r"Command \[(\w+)\]")
 # Where the shell, a comment, a colour code or a spreadsheet's quoting takes over.
-_END = re.compile(r"""\s(?:[0-9&]?[<>]|[|&#])|[;"`\x1b]|[\s,]*$""")
+_END = re.compile(r"""\s(?:[0-9&]?[<>]|[|&#])|[;"`\x1b]""")
 
 
 class Calls(NamedTuple):
     case: Case
     directions: tuple[str, ...]
-    count: int  # type: ignore[assignment]
+    each: int  # in every one of them
 
 
 @functools.lru_cache(maxsize=1 << 15)  # a log repeats itself
 def _command(kind: str, operation: str, rest: str, logged_by: str) -> Calls | str:
     """The calls, or why there are none."""
-    words = rest[: _END.search(rest).start()].split()  # type: ignore[union-attr]
+    words = _END.split(rest, 1)[0].rstrip().rstrip(",").split()
     try:
         if kind == "miopen":
             case, directions, _ = miopen.parse(operation, words, bool(logged_by))
@@ -64,10 +67,7 @@ def _calls(line: str) -> Calls | str | None:
         logged = _LOGGED.search(line, 0, found.start())
         return _command("miopen" if is_miopen else "ck", operation, rest, logged[1] if logged else "")
     if found := _BARE.match(line):
-        base, flags, operation, arguments, tail = found.groups()
-        return _command(
-            "miopen" if base else "ck" if operation else "", base or operation, flags or arguments or tail or "", ""
-        )
+        return _command(kind := str(found.lastgroup), found[kind], line[found.end() :], "")
     return None
 
 
@@ -125,7 +125,7 @@ def read(path: Path, report: Report) -> Counts:
                 elif calls.directions:
                     own = counts[calls.case]
                     for direction in calls.directions:
-                        own[direction] += calls.count
+                        own[direction] += calls.each
         except (ValueError, csv.Error) as error:
             raise ValueError(f"{name}: {error}") from None
     if not counts:

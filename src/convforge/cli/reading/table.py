@@ -1,5 +1,6 @@
 """The rows of a CSV list of layers."""
 
+import re
 from dataclasses import replace
 
 from ..cases import DTYPES, POOLS, WINDOW, Case
@@ -24,7 +25,8 @@ def parse_case(row: dict[str, str]) -> Case:
 
 
 def is_header(line: str) -> bool:
-    return all(column in line.lower() for column in ("dtype", "input", "filter")) and "{" not in line
+    """With any separator, so that a wrong one can be named."""
+    return len({cell.strip(' "\n') for cell in re.split("[,;\t]", line.lower())} & set(COLUMNS)) >= 5
 
 
 def parse_header(cells: list[str]) -> list[str]:

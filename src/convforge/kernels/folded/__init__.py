@@ -50,9 +50,8 @@ def _fold(axis: Axis, block: int, backward: bool) -> tuple[Axis, Fold]:
     fold = functools.partial(Fold, arguments.divisor(block), axis.filter)
     if not backward:
         taps = (block - 1) * axis.stride + axis.filter
-        return Axis(axis.input, cdiv(axis.output, block), taps, block * axis.stride, 1, axis.left), fold(
-            0, -axis.stride, 1
-        )
+        folded = Axis(axis.input, cdiv(axis.output, block), taps, block * axis.stride, 1, axis.left)
+        return folded, fold(0, -axis.stride, 1)
     left = max((axis.filter - 1 - axis.left) // axis.stride, 0)
     taps = left + (block - 1 + axis.left) // axis.stride + 1
     folded = Axis(axis.output, cdiv(axis.input, block), taps, block // axis.stride, 1, left)

@@ -122,13 +122,12 @@ def _step(problem: ConvProblem, shape: Shape, halo: Halo | None, padded: bool) -
     pieces, run = cdiv(size, 128), halo.run if halo else 1
     rows, filter_rows = tiles.stage_rows(shape, halo) * pieces, run * shape.n * pieces
     short = (depth % size != 0 and problem.groups == 1) / cdiv(depth, size)
-    empty = 1 - problem.columns / cdiv(problem.columns, shape.n) / shape.n
+    empty = max(1 - problem.b.tensor.sizes[1] / cdiv(problem.columns, shape.n) / shape.n, 0)
     pitch = problem.b.tensor.sizes[maps.filter_axis(problem.b.tensor) or arguments.CHANNELS] * problem.dtype.itemsize
     faulty = 0 if padded else _SPLIT_SECTOR if pitch % SECTOR_BYTES else max(short, empty)
     ragged = (rows - filter_rows) * short * _RAGGED_IMAGE_SHARE + filter_rows * faulty
-    return cost.Step(
-        size * run, rows, ragged, (1 + run * len(shape.widths)) * pieces, run * (problem.dtype in dtypes.FP8)
-    )
+    copies = (1 + run * len(shape.widths)) * pieces
+    return cost.Step(size * run, rows, ragged, copies, run * (problem.dtype in dtypes.FP8))
 
 
 def _work(problem: ConvProblem, shape: Shape, halo: Halo | None, steps: float, padded: bool) -> cost.Work:
@@ -172,9 +171,10 @@ def offer(given: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
         main = cost.seconds(work, cover.boxes * lanes, device.processors, given.bytes, cover.phases > 1)
         return main + (padded or maps.needs_staging(problem)[1]) * cost.REPACK_SECONDS
 
-    uneven = problem.columns % 32 != 0 or problem.depth * size % step != 0  # other layers never compile the pass
+    # A filter that fills its tiles is never padded, so that layer has one kernel fewer to compile.
+    uneven = problem.b.tensor.sizes[1] % 32 != 0 or problem.depth * size % step != 0
     padded = _mixes(problem, merged, shape) or (uneven and seconds(True) < seconds(False))
-    steady = _work(problem, shape, halo, problem.taps / cover.phases * steps, uneven)
+    steady = _work(problem, shape, halo, problem.taps / cover.phases * steps, uneven or padded)
     rate = cost.seconds_per_tile(steady, device.processors) * lanes * cover.phases / shape.m
     build = functools.partial(_build, given=given, merged=merged, shape=shape, halo=halo, padded=padded)
     return Offer(shape.name, build, seconds(padded), rate, _size_class(problem, shape))

@@ -6,8 +6,6 @@ import triton.language as tl
 
 from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
-from ...problem.strided import Strided as Strided
-from ...problem.window import Axis as Axis
 from ...runtime.device import Device
 from ...runtime.steps import Launch
 from ..common import arguments, products, splits
