@@ -54,7 +54,9 @@ def main(
     variants: Annotated[
         str, typer.Option(help="plain, residual, affine, statistics, int8 or fp8. All but plain run forward only.")
     ] = "plain",
-    within: Annotated[float, typer.Option(help="Skip candidates estimated at this many times the choice's time.")] = 2,
+    within: Annotated[
+        float, typer.Option(help="Skip candidates estimated at this many times the choice's time.")
+    ] = 1.5,
     output: Annotated[Path | None, typer.Option(help="Append one JSON line for each layer.")] = None,
     channels_last: bool = True,
     compile_only: bool = False,

@@ -78,9 +78,8 @@ class Driver:
                 plan()
             if self.device.type == "cuda":
                 torch.cuda.synchronize()
-            echo(
-                f"Wall-clock Time {subject} Elapsed: {(time.perf_counter() - start) * 1e3 / self.repeats:f} ms{ending}"
-            )
+            elapsed = (time.perf_counter() - start) * 1e3 / self.repeats
+            echo(f"Wall-clock Time {subject} Elapsed: {elapsed:f} ms{ending}")
         return times
 
     def convolve(self, direction: str) -> bool:
