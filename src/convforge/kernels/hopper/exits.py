@@ -46,4 +46,6 @@ def exit_for(problem: ConvProblem, shape: Shape, ring_bytes: int, shared_bytes: 
 def detours(problem: ConvProblem, shape: Shape) -> bool:
     """Scattered stores hide behind a long sum, unless phases interleave them or their addresses would spill."""
     interleaved = problem.direction is Direction.BACKWARD_DATA and problem.window[-1].stride > 1
-    return interleaved or shape.accumulators > 128 or problem.depth * problem.taps <= _SHORT_SUM
+    across_images = shape.halo and len(problem.window) == 1  # a warp's rows then share no sector
+    short = problem.depth * problem.taps <= _SHORT_SUM * (8 if across_images else 1)
+    return interleaved or shape.accumulators > 128 or short

@@ -123,5 +123,7 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     while width > 16 and ((weight and width * terms > _MAX_ACCUMULATORS) or (wide_type and width > 64)):
         width //= 2
     rate = problem.groups * cdiv(_width(problem), width) * (terms + width) * _SECONDS_PER_TERM / device.processors
-    tiles = {f"thin_{pixels}x{width}": (pixels, width) for pixels in ((64, 128) if width == 128 else (128, 64))}
+    # 64 pixels make two warps, whose registers hold a wide tile only if it takes one step.
+    order = (64, 128) if width == 128 and terms == _STEP else (128, 64)
+    tiles = {f"thin_{pixels}x{width}": (pixels, width) for pixels in order}
     return ranked(_build_weight if weight else _build_taps, problem, tiles, rate)
