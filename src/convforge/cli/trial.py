@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ..ops.plans import Plan
+from ..problem.strided import extent
 from ..reference.checking import Comparison, compare
 from ..runtime import timing
 from ..runtime.steps import Launch
@@ -52,7 +53,7 @@ class Trial:
                 self.outs.append(self._fence(shape, like.stride() if like is not None and i == 0 else strides, dtype))
 
     def _fence(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        size = (1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))) * dtype.itemsize
+        size = extent(shape, strides) * dtype.itemsize
         self.fenced.append(torch.full((size + 2 * _GUARD_BYTES,), _GUARD_VALUE, dtype=torch.uint8, device=self.device))
         return self.fenced[-1][_GUARD_BYTES:-_GUARD_BYTES].view(dtype).as_strided(shape, strides)
 
@@ -81,6 +82,7 @@ class Trial:
 
     def seconds(self, plan: Plan, count: int, together: bool) -> list[float]:
         """Times of `count` calls: one mean if they run `together`, else each."""
+        if not together:
+            return timing.samples(plan, self.device, count)
         (first,) = timing.samples(plan, self.device, 1)
-        count = max(min(count, math.ceil(_PATIENCE / first)), 1) if together else count
-        return timing.samples(plan, self.device, *((1, count) if together else (count, 1)))
+        return timing.samples(plan, self.device, 1, max(min(count, math.ceil(_PATIENCE / first)), 1))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -49,12 +49,6 @@ class ConvProblem:
     results: tuple[Result, ...]
     tf32: bool
     slices: int = 0  # into which backward weight must cut its sum; 0 leaves that to the family
-
-    def mapped(self, change: Callable[[Strided], Strided]) -> "ConvProblem":
-        """With every tensor seen another way."""
-        results = tuple(replace(result, tensor=change(result.tensor)) for result in self.results)
-        a, b, epilogue = self.a.mapped(change), self.b.mapped(change), self.epilogue.mapped(change)
-        return replace(self, a=a, b=b, epilogue=epilogue, results=results)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -108,6 +102,13 @@ class ConvProblem:
     @property
     def written(self) -> list[Strided]:
         return [result.tensor for result in self.results]
+
+    @property
+    def images(self) -> list[Strided]:
+        """The tensors that have a batch axis; the rest have the filter's axes."""
+        if self.direction is Direction.BACKWARD_WEIGHT:
+            return self.factors
+        return [*self.a.tensors, *self.epilogue.operands, *self.written]
 
     @property
     def bytes(self) -> int:

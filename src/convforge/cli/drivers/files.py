@@ -5,10 +5,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ...problem.strided import extent
+
 
 def _memory(tensor: torch.Tensor) -> torch.Tensor:
-    length = 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((length,), (1,)).view(torch.uint8)
+    return tensor.as_strided((extent(tensor.shape, tensor.stride()),), (1,)).view(torch.uint8)
 
 
 def load(name: str, tensor: torch.Tensor) -> None:

@@ -23,10 +23,9 @@ def flattened(problem: ConvProblem, batch: bool = False) -> ConvProblem | None:
     weight, lengths = problem.direction is Direction.BACKWARD_WEIGHT, problem.a.tensor.sizes
     axes = [_IMAGES] * batch + list(range(PIXELS, len(lengths)))
     moving, area = [axis for axis in axes if lengths[axis] > 1], math.prod(lengths[axis] for axis in axes)
-    images = problem.factors if weight else [*problem.a.tensors, *problem.epilogue.operands, *problem.written]
     joins = (
         tensor.strides[outer] == tensor.strides[inner] * lengths[inner]
-        for tensor in images
+        for tensor in problem.images
         for outer, inner in itertools.pairwise(moving)
     )
     if area > MAX_LENGTH or not all(joins):

@@ -34,7 +34,7 @@ class Step:
     depth_bytes: int  # of the summed axis
     rows: float  # that TMA moves
     ragged_rows: float
-    copies: float  # by each producer
+    copies: float
     promotions: int = 0
     apart: bool = False  # whether the program reads what no other does at the time
 

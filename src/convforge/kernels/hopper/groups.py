@@ -32,9 +32,8 @@ def count(problem: ConvProblem, tile: int) -> int | None:
     """How many groups to merge for the least work in tiles of that width, or None if TMA could start at none."""
     weight = problem.direction is Direction.BACKWARD_WEIGHT
     depth, width = problem.depth, problem.sizes[1 if weight else CHANNELS]
-    images = problem.factors if weight else [*problem.a.tensors, *problem.epilogue.operands, *problem.written]
     whole = weight or all((0 in r.summed) == (CHANNELS in r.summed) for r in problem.results)
-    most = max(_MAX_WIDTH // max(depth, width), 1) if whole and all(map(_adjacent, images)) else 1
+    most = max(_MAX_WIDTH // max(depth, width), 1) if whole and all(map(_adjacent, problem.images)) else 1
     size = problem.dtype.itemsize
 
     def fits(n: int) -> bool:

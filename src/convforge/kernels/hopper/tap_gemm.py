@@ -66,29 +66,6 @@ def _locate(job: TapJob, wave: gl.tensor, C: Config) -> gl.tuple:
 
 
 @gluon.jit
-def _load_step(
-    job: TapJob,
-    tile: taps.Tile,
-    corner: gl.tuple,
-    tap: gl.tensor,
-    channel: gl.tensor,
-    ring: Ring,
-    step: gl.tensor,
-    C: Config,
-) -> None:
-    slot, ready = pipeline.acquire(ring, step, C)
-    corner = taps.outermost(corner, job.halo) + (tile.group * job.depth + channel,)
-    tma.async_copy_global_to_shared(job.source, corner, ready, as_box(ring.a.index(slot * C.slabs), job.source))
-    for j in gl.static_range(C.parts):
-        column, own = tile.column * C.n, tap + j * job.run_step
-        for piece in gl.static_range(len(C.widths)):
-            where = (tile.group, own, channel, column) if job.transposed else (tile.group, own, column, channel)
-            buffer = as_box(ring.b[piece].index(slot * C.parts + j), job.filters[piece])
-            tma.async_copy_global_to_shared(job.filters[piece], where, ready, buffer)
-            column += C.widths[piece]
-
-
-@gluon.jit
 def _load_taps(
     job: TapJob,
     tile: taps.Tile,
@@ -107,7 +84,16 @@ def _load_taps(
             own = (tile.spans[i].tap + j * job.schedule.axes[i].tap_step) * job.tap_strides[i - 1]
             step = _load_taps(job, tile, corner + (at,), tap + own, channel, ring, step, C)
     else:
-        _load_step(job, tile, corner, tap, channel, ring, step, C)
+        slot, ready = pipeline.acquire(ring, step, C)
+        corner = taps.outermost(corner, job.halo) + (tile.group * job.depth + channel,)
+        tma.async_copy_global_to_shared(job.source, corner, ready, as_box(ring.a.index(slot * C.slabs), job.source))
+        for j in gl.static_range(C.parts):
+            column, own = tile.column * C.n, tap + j * job.run_step
+            for piece in gl.static_range(len(C.widths)):
+                where = (tile.group, own, channel, column) if job.transposed else (tile.group, own, column, channel)
+                buffer = as_box(ring.b[piece].index(slot * C.parts + j), job.filters[piece])
+                tma.async_copy_global_to_shared(job.filters[piece], where, ready, buffer)
+                column += C.widths[piece]
         step += 1
     return step
 
