@@ -45,6 +45,7 @@ class Offer:
     seconds: float  # estimated, for this problem
     rate: float  # estimated seconds for one window position, on a full GPU
     size_class: int = 0
+    fusion_rate: float = 0  # the part of `rate` that the epilogue adds, where the family estimates it
 
 
 @dataclass(frozen=True)

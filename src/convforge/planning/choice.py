@@ -25,7 +25,7 @@ def _cheapest(offers: Sequence[Offer]) -> Offer:
 
     However many image sizes a layer meets, it therefore compiles a handful of kernels.
     """
-    family = _family(min(offers, key=lambda offer: offer.rate).name)
+    family = _family(min(offers, key=lambda offer: offer.rate - offer.fusion_rate).name)
     shortlist: dict[int, Offer] = {}
     for offer in sorted(offers, key=lambda offer: offer.rate):
         if _family(offer.name) == family:

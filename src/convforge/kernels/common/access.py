@@ -137,11 +137,11 @@ def load(view: View, index: tl.tuple, inside: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def evaluate(hook: Hook, inputs: tl.tuple, index: tl.tuple, inside: tl.tuple, staged: tl.tensor) -> tl.tuple:
-    """Apply the hook to `inputs` and its operands. An operand given as None is the tile `staged`."""
+def evaluate(hook: Hook, inputs: tl.tuple, index: tl.tuple, inside: tl.tuple, staged: tl.tuple) -> tl.tuple:
+    """Apply the hook to `inputs` and its operands. Those given as None are the tiles `staged`, in order."""
     for i in tl.static_range(len(hook.operands)):
         if hook.operands[i] is None:
-            inputs += (staged,)
+            inputs, staged = inputs + (staged[0],), staged[1:]
         else:
             inputs += (load(hook.operands[i], index, inside),)
     if hook.function is not None:

@@ -1,6 +1,7 @@
 """Build the arguments that `access` reads. What is a constant here costs a compile, so sizes never are."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -13,7 +14,7 @@ from ...problem.strided import VECTOR_BYTES, Strided
 from ...problem.window import Axis
 from ...runtime.device import Device
 from ...runtime.steps import Bits, Integer, Pointer
-from .access import Border, Divisor, Hook, View
+from .access import Border, Divisor, Hook, Target, View
 from .emit import TRITON_TYPES, emit
 
 CHANNELS = 2  # the inner axis of every convolution tensor whose length is the layer's, not the image's
@@ -43,6 +44,10 @@ def view(tensor: Strided, device: Device, vector_axis: int | None, broadcast: bo
     pointer = Pointer(tensor.slot, tensor.offset, stored_type(tensor.dtype, device), alignment)
     strides = tuple(stride(axis, value) for axis, value in enumerate(tensor.strides))
     return View(pointer, strides, tl.constexpr(TRITON_TYPES[tensor.dtype]), tl.constexpr(wide))
+
+
+def target(tensor: Strided, device: Device, vector_axis: int | None, folds: Sequence[bool] = (False, False)) -> Target:
+    return Target(view(tensor, device, vector_axis), *map(tl.constexpr, folds))
 
 
 def unaligned(view: View) -> View:

@@ -102,7 +102,7 @@ def routed(
             kept = [axis for axis in memory_order(tensor.strides) if axis not in result.summed]
             tensor = recipe.scratch(tensor.dtype, lengths, [*result.summed, *kept])
             pending.append((tensor, math.prod(lengths[axis] for axis in result.summed), kept, result.tensor))
-        targets.append(Target(arguments.view(tensor, recipe.device, vector_axis), *map(tl.constexpr, folds)))
+        targets.append(arguments.target(tensor, recipe.device, vector_axis, folds))
     yield tuple(targets)
     for partial, slices, order, total in pending:
         copy = ElementwiseProblem(total.sizes, Fused(Expression.identity(total.dtype)), (Result(total),))

@@ -15,7 +15,7 @@ from ...runtime.compiler import gluon_fault
 from ...runtime.device import Device
 from ...runtime.steps import Integer, Launch, map_leaves
 from ..common import arguments, splits
-from ..common.access import Hook, Target
+from ..common.access import Hook
 from ..common.emit import TRITON_TYPES
 from ..common.staging import repeats_input, stage
 from ..common.sums import Tiling, add_up, routed
@@ -161,7 +161,7 @@ def build_weight(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
         (*range(1, len(problem.sizes)), GROUPS),
     )
     partial = recipe.scratch(problem.accumulator, sizes, in_memory)
-    target = Target(arguments.view(partial, recipe.device, GROUPS), tl.constexpr(False), tl.constexpr(False))
+    target = arguments.target(partial, recipe.device, GROUPS)
     job = _job(problem, recipe.device, shape, (Hook(None, (), ()), (target,)), (slices, *own), order)
     args = (
         problem.sizes[1],

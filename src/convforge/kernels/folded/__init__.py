@@ -20,7 +20,6 @@ from ...runtime.device import Device
 from ...runtime.steps import Integer, Launch
 from .. import rewrites
 from ..common import arguments
-from ..common.access import Target
 from ..common.arguments import CHANNELS
 from ..common.staging import repeats_input
 from ..common.sums import routed
@@ -68,7 +67,7 @@ def _before(recipe: Recipe, problem: ConvProblem) -> ConvProblem:
     filters = recipe.scratch(problem.b.tensor.dtype, sizes, order, VECTOR_BYTES // problem.dtype.itemsize)
     args = (
         arguments.factor_hook(problem.b, device, None),
-        Target(arguments.view(filters, device, None), tl.constexpr(False), tl.constexpr(False)),
+        arguments.target(filters, device, None),
         math.prod(sizes),
         tuple(arguments.divisor(sizes[axis]) for axis in order[1:]),
         folds,

@@ -13,13 +13,19 @@ _STAGING_BYTES = 32 << 10  # for each consumer; more would cost the largest tile
 
 @dataclass(frozen=True)
 class Exit:
-    """One result goes through shared memory and TMA, where its layout allows."""
+    """Results go through shared memory and TMA, where their layout allows. Each takes a set of buffers, in which
+    one of the epilogue's operands may first arrive."""
 
     slice_width: int
-    result: int | None
-    residual: int | None  # the epilogue's operand that arrives in the same buffers
-    slices: int  # that the buffers hold
-    bytes: int
+    results: tuple[int, ...] = ()
+    residuals: tuple[int, ...] = ()
+    slices: int = 1  # that a set holds
+    bytes: int = 0
+    left_out: int = 0  # tensors that found no room
+
+    @property
+    def sets(self) -> int:
+        return max(len(self.results), len(self.residuals))
 
 
 def ends_inside_a_slice(problem: ConvProblem) -> bool:
@@ -28,19 +34,23 @@ def ends_inside_a_slice(problem: ConvProblem) -> bool:
 
 def exit_for(problem: ConvProblem, shape: Shape, ring_bytes: int, shared_bytes: int) -> Exit:
     width = min(64, *shape.widths)
-    results = [(i, r.tensor) for i, r in enumerate(problem.results) if not r.summed and maps.writes_image(r.tensor)]
-    if not results or (ends_inside_a_slice(problem) and len(problem.window) == 3):  # no axis is left for the groups
-        return Exit(width, None, None, 1, 0)
-    result, tensor = results[0]
-    if tensor.dtype.itemsize == 4 or (problem.groups > 1 and problem.columns % width):
+    types = {i: r.tensor.dtype for i, r in enumerate(problem.results) if not r.summed and maps.writes_image(r.tensor)}
+    if not types or (ends_inside_a_slice(problem) and len(problem.window) == 3):  # no axis is left for the groups
+        return Exit(width)
+    dtype = next(iter(types.values()))
+    if dtype.itemsize == 4 or (problem.groups > 1 and problem.columns % width):
         width = 32
-    count, slice_bytes = shape.n // width, shape.m * width * tensor.dtype.itemsize * shape.consumers
-    for i, operand in enumerate(problem.epilogue.operands):
-        fits = tiles.stages(shared_bytes - count * slice_bytes, ring_bytes) >= tiles.MIN_STAGES
-        if fits and operand.dtype == tensor.dtype and maps.reads_image(operand):
-            return Exit(width, result, i, count, count * slice_bytes)
-    count = min(max(_STAGING_BYTES * shape.consumers // slice_bytes, 1), count)
-    return Exit(width, result, None, count, count * slice_bytes)
+    results = tuple(i for i in types if types[i] == dtype)
+    residuals = tuple(i for i, t in enumerate(problem.epilogue.operands) if t.dtype == dtype and maps.reads_image(t))
+    count, slice_bytes = shape.n // width, shape.m * width * dtype.itemsize * shape.consumers
+    room, wanted = tiles.spare_bytes(shared_bytes, ring_bytes) // slice_bytes, len(results) + len(residuals)
+    if residuals and room >= count:  # a residual is sent for whole, before the multiplies
+        sets = min(max(len(results), len(residuals)), room // count)
+    else:
+        sets, residuals = max(min(len(results), room), 1), ()
+        count = min(max(min(_STAGING_BYTES * shape.consumers // slice_bytes, room) // sets, 1), count)
+    results, residuals = results[:sets], residuals[:sets]
+    return Exit(width, results, residuals, count, sets * count * slice_bytes, wanted - len(results) - len(residuals))
 
 
 def detours(problem: ConvProblem, shape: Shape) -> bool:

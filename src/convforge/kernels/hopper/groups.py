@@ -102,7 +102,7 @@ def block_diagonal(recipe: Recipe, filters: Operand, n: int, width: int, step: i
     spread = recipe.scratch(filters.tensor.dtype, sizes, order)
     args = (
         arguments.factor_hook(filters, recipe.device, None),
-        Target(arguments.view(spread, recipe.device, None), tl.constexpr(False), tl.constexpr(False)),
+        arguments.target(spread, recipe.device, None),
         math.prod(sizes),
         tuple(arguments.divisor(sizes[axis]) for axis in order),
         n,

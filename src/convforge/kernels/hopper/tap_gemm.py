@@ -31,19 +31,20 @@ class TapJob(NamedTuple):
     depth: Any
     width: Any
     epilogue: Hook
-    targets: Any  # None for the result that leaves through `output`
-    output: Any  # a tensor map, or None
-    residual: Any  # a tensor map for the epilogue's operand that is None; it lands in the staging buffers
+    targets: Any  # None for the results that leave through `outputs`
+    outputs: Any  # tensor maps, each with its own set of staging buffers
+    residuals: Any  # tensor maps for the epilogue's operands that are None; they land in the same sets
     halo: Any  # constant: the axis of the box's halo, which its tensor maps have first; or None
     shift: Any  # constant: slabs between the taps of a run
     run_step: Any  # along the filter map's tap axis, between the taps of a run
     exact: Any  # `Terms`, where a tile multiplies other groups by zeros; or None
-    staged: Any  # constant: slices that the staging buffers hold
+    staged: Any  # constant: slices that a set of staging buffers holds
+    sets: Any  # constant
 
 
 class Staging(NamedTuple):
     buffers: Any
-    fetched: Any  # None without a residual
+    fetched: Any  # None without residuals
 
 
 @gluon.jit
@@ -115,21 +116,23 @@ def _operands(job: TapJob, ring: Ring, slot: gl.tensor, tap: gl.constexpr, piece
 @gluon.jit
 def _corner(job: TapJob, tile: taps.Tile, column: gl.tensor) -> gl.tuple:
     pixel = taps.outermost([span.first for span in tile.spans], job.halo)
-    clipped: gl.constexpr = len(job.output.block_shape) == len(pixel) + 2
+    clipped: gl.constexpr = len(job.outputs[0].block_shape) == len(pixel) + 2
     return pixel + ((tile.group, column) if clipped else (tile.group * job.width + column,))
 
 
 @gluon.jit
 def _begin(job: TapJob, tile: taps.Tile, own: Staging, C: Config) -> None:
-    """Send for the residual, which then travels during the multiplies."""
-    if job.residual is not None:
+    """Send for the residuals, which then travel during the multiplies."""
+    if len(job.residuals) > 0:
         tma.store_wait(0)
         sync_warps()
         ready = own.fetched.index(0)
-        mbarrier.expect(ready, job.staged * job.residual.block_type.nbytes)
+        mbarrier.expect(ready, job.staged * len(job.residuals) * job.residuals[0].block_type.nbytes)
         for i in gl.static_range(job.staged):
             corner = _corner(job, tile, tile.column * C.n + i * C.slice_width)
-            tma.async_copy_global_to_shared(job.residual, corner, ready, as_box(own.buffers.index(i), job.residual))
+            for r in gl.static_range(len(job.residuals)):
+                buffer = as_box(own.buffers.index(r * job.staged + i), job.residuals[r])
+                tma.async_copy_global_to_shared(job.residuals[r], corner, ready, buffer)
 
 
 @gluon.jit
@@ -141,12 +144,15 @@ def _finish_slice(job: TapJob, tile: taps.Tile, value: gl.tensor, i: gl.constexp
     index, inside, numbers = taps.place(job.schedule.axes, tile, rows, columns, job.width, number)
     if job.exact is not None:
         value = repaired(job.exact, value, index, inside)
-    residual = own.buffers.index(i).load(layout) if job.residual is not None else value
-    results = evaluate(job.epilogue, (value,), index, inside, residual)
+    residuals, leaving = (), ()
+    for r in gl.static_range(len(job.residuals)):
+        residuals += (own.buffers.index(r * job.staged + i).load(layout),)
+    results = evaluate(job.epilogue, (value,), index, inside, residuals)
     for r in gl.static_range(len(job.targets)):
         if job.targets[r] is None:
-            whole, _ = gl.broadcast(results[r], value)
-            own.buffers.index(i % job.staged).store(encode(whole, job.output.dtype, job.output.dtype))
+            whole = encode(gl.broadcast(results[r], value)[0], own.buffers.dtype, own.buffers.dtype)
+            own.buffers.index(len(leaving) * job.staged + i % job.staged).store(whole)
+            leaving += (whole,)
         else:
             store(job.targets[r], results[r], index, inside, numbers)
 
@@ -154,32 +160,33 @@ def _finish_slice(job: TapJob, tile: taps.Tile, value: gl.tensor, i: gl.constexp
 @gluon.jit
 def _finish(job: TapJob, tile: taps.Tile, slices: gl.tuple, own: Staging, lap: gl.tensor, C: Config) -> None:
     for first in gl.static_range(0, len(slices), job.staged):
-        if job.residual is not None:
+        if len(job.residuals) > 0:
             mbarrier.wait(own.fetched.index(0), lap)
-        elif job.output is not None:
+        elif len(job.outputs) > 0:
             tma.store_wait(0)
             sync_warps()
         for i in gl.static_range(first, min(first + job.staged, len(slices))):
             _finish_slice(job, tile, slices[i], i, own, C)
-        if job.output is not None:
+        if len(job.outputs) > 0:
             hopper.fence_async_shared()
             sync_warps()
             for i in gl.static_range(first, min(first + job.staged, len(slices))):
                 column = tile.column * C.n + i * C.slice_width
                 if column < job.width:  # past it lies the next group
-                    buffer = as_box(own.buffers.index(i - first), job.output)
-                    tma.async_copy_shared_to_global(job.output, _corner(job, tile, column), buffer)
+                    for r in gl.static_range(len(job.outputs)):
+                        buffer = as_box(own.buffers.index(r * job.staged + i - first), job.outputs[r])
+                        tma.async_copy_shared_to_global(job.outputs[r], _corner(job, tile, column), buffer)
 
 
 @gluon.jit
 def tap_gemm(job: TapJob, C: Config) -> None:
     own = ()
     for _ in gl.static_range(C.consumers):
-        if job.output is None:
+        if len(job.outputs) == 0:
             own += ((),)
         else:
-            buffers = pipeline.matrices(job.output, job.staged, C.m, C.slice_width)
-            own += (Staging(buffers, None if job.residual is None else pipeline.barriers(1)),)
+            buffers = pipeline.matrices(job.outputs[0], job.sets * job.staged, C.m, C.slice_width)
+            own += (Staging(buffers, pipeline.barriers(1) if len(job.residuals) > 0 else None),)
     a, b = pipeline.matrices(job.source, C.stages * C.slabs, C.slab_rows, C.k), ()
     for i in gl.static_range(len(C.widths)):
         if job.transposed:

@@ -25,6 +25,7 @@ _MAX_FP8_ACCUMULATORS = 96
 _MAX_RUN = 8
 _RAGGED_IMAGE_SHARE = 0.5  # of the cost of a ragged row of the filter, which every processor reads at once
 _SPLIT_SECTOR = 4  # ragged rows that cost as much as one of a filter whose rows share sectors
+_UNSTAGED_BYTES = 8  # through TMA, that cost as much as an element which the threads move themselves
 _SWIZZLE_ROWS = 8  # a matrix must start on a whole swizzle pattern
 
 
@@ -37,6 +38,11 @@ def _depth_bytes(problem: ConvProblem, shape: Shape) -> int:
     return 32 if depth <= 32 else 64 if cdiv(depth, 64) % 2 and depth < 512 else 128
 
 
+def _exit(problem: ConvProblem, shape: Shape, halo: Halo | None, device: Device) -> exits.Exit:
+    one_stage = tiles.stage_bytes(problem, shape, _depth_bytes(problem, shape) // problem.dtype.itemsize, halo)
+    return exits.exit_for(problem, shape, one_stage, device.shared_bytes)
+
+
 def _halo(problem: ConvProblem, shape: Shape, device: Device) -> Halo | None:
     """The longest run of taps that leaves the ring enough stages. Among equals, the last axis stays innermost."""
     sweeps, k, found = boxes.sweeps(problem), _depth_bytes(problem, shape) // problem.dtype.itemsize, []
@@ -45,9 +51,8 @@ def _halo(problem: ConvProblem, shape: Shape, device: Device) -> Halo | None:
         for run in range(2, _MAX_RUN + 1) if sweep.step == sweep.phases == 1 else ():
             halo = Halo(axis, run, max(next_power_of_2(2 * (run - 1) * sweep.dilation), 8), sweep.dilation)
             if sweep.taps % run == 0 and shape.m >= _SWIZZLE_ROWS * halo.box:
-                one_stage = tiles.stage_bytes(problem, shape, k, halo)
-                room = device.shared_bytes - exits.exit_for(final, shape, one_stage, device.shared_bytes).bytes
-                found += [halo] * (tiles.stages(room, one_stage) >= tiles.MIN_STAGES)
+                spare = tiles.spare_bytes(device.shared_bytes, tiles.stage_bytes(problem, shape, k, halo))
+                found += [halo] * (_exit(final, shape, halo, device).bytes <= spare)
     return max(found, key=lambda halo: (halo.run, halo.axis == len(sweeps) - 2), default=None)
 
 
@@ -73,7 +78,7 @@ def _launch(
 ) -> None:
     device, k = recipe.device, _depth_bytes(problem, shape) // problem.dtype.itemsize
     a, b = problem.a.tensor, problem.b.tensor
-    way = exits.exit_for(problem, shape, tiles.stage_bytes(problem, shape, k, halo), device.shared_bytes)
+    way = _exit(problem, shape, halo, device)
     cover, clipped = boxes.cover(problem, shape.m, maps.MAX_BOX, halo), exits.ends_inside_a_slice(problem)
     columns = cdiv(problem.columns, shape.n)
     items = cover.boxes * problem.groups * columns
@@ -82,13 +87,7 @@ def _launch(
     tiling = cover.tiling(problem.groups, columns * shape.n // way.slice_width)
     with routed(recipe, problem.sizes, problem.results, tiling) as targets:
         epilogue = arguments.epilogue_hook(problem.epilogue, device)
-        output = residual = None
-        if way.result is not None:
-            output = maps.image(problem.results[way.result].tensor, cover, pitches, way.slice_width, clipped=clipped)
-        if way.residual is not None:
-            residual = maps.image(
-                problem.epilogue.operands[way.residual], cover, pitches, way.slice_width, clipped=clipped
-            )
+        mapped = functools.partial(maps.image, cover=cover, steps=pitches, channels=way.slice_width, clipped=clipped)
         job = TapJob(
             items=items,
             schedule=cover.schedule(problem.groups, columns, device.processors),
@@ -98,22 +97,23 @@ def _launch(
             tap_strides=maps.tap_strides(b),
             depth=problem.depth,
             width=arguments.vector_length(problem.columns),
-            epilogue=epilogue._replace(operands=_without(epilogue.operands, way.residual)),
-            targets=_without(targets, way.result),
-            output=output,
-            residual=residual,
+            epilogue=epilogue._replace(operands=_without(epilogue.operands, way.residuals)),
+            targets=_without(targets, way.results),
+            outputs=tuple(mapped(problem.results[i].tensor) for i in way.results),
+            residuals=tuple(mapped(problem.epilogue.operands[i]) for i in way.residuals),
             halo=halo and tl.constexpr(halo.axis),
             shift=tl.constexpr(halo.dilation if halo else 0),
             run_step=maps.tap_strides(b)[halo.axis - 1] * (-1 if cover.sweeps[-1].reversed else 1) if halo else 0,
             exact=terms(problem, device, blocks) if blocks and a.dtype.is_floating_point else None,
             staged=tl.constexpr(way.slices),
+            sets=tl.constexpr(way.sets),
         )
         config = tiles.config(problem, shape, k, way.slice_width, device.shared_bytes - way.bytes, 56, halo)
         recipe.steps.append(Launch(shape.name, tap_gemm, min(items, device.processors), (job, config), shape.options))
 
 
-def _without(members: tuple, index: int | None) -> tuple:
-    return tuple(None if i == index else member for i, member in enumerate(members))
+def _without(members: tuple, indices: tuple[int, ...]) -> tuple:
+    return tuple(None if i in indices else member for i, member in enumerate(members))
 
 
 def _step(problem: ConvProblem, shape: Shape, halo: Halo | None, padded: bool) -> cost.Step:
@@ -130,12 +130,15 @@ def _step(problem: ConvProblem, shape: Shape, halo: Halo | None, padded: bool) -
     return cost.Step(size * run, rows, ragged, copies, run * (problem.dtype in dtypes.FP8))
 
 
-def _work(problem: ConvProblem, shape: Shape, halo: Halo | None, steps: float, padded: bool) -> cost.Work:
+def _work(
+    problem: ConvProblem, shape: Shape, halo: Halo | None, steps: float, padded: bool, left_out: int
+) -> cost.Work:
     step, run = _step(problem, shape, halo, padded), halo.run if halo else 1
     images = [tensor for tensor in (*problem.written, *problem.epilogue.operands) if any(tensor.strides[3:])]
     operations = sum(bool(node.args) for node in problem.epilogue.expression.nodes)
     sums = sum(bool(result.summed) for result in problem.results)
-    return cost.Work(shape, steps / run, step, sum(tensor.dtype.itemsize for tensor in images), operations, sums)
+    moved = sum(tensor.dtype.itemsize for tensor in images) + left_out * _UNSTAGED_BYTES
+    return cost.Work(shape, steps / run, step, moved, operations, sums)
 
 
 def _size_class(problem: ConvProblem, shape: Shape) -> int:
@@ -162,19 +165,22 @@ def offer(given: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
 
     cover = boxes.cover(problem, shape.m, maps.MAX_BOX, halo)
     columns, steps = cdiv(problem.columns, shape.n), cdiv(problem.depth * size, step)
-    lanes = problem.groups * columns
+    lanes, left_out = problem.groups * columns, _exit(problem, shape, halo, device).left_out
     if cover.visits * steps * lanes >= 2**30 * device.processors:
         return Refusal(shape.name, "it counts a processor's steps in 32 bits")
 
     def seconds(padded: bool) -> float:
-        work = _work(problem, shape, halo, cover.visits / cover.boxes * steps, padded)
+        work = _work(problem, shape, halo, cover.visits / cover.boxes * steps, padded, left_out)
         main = cost.seconds(work, cover.boxes * lanes, device.processors, given.bytes, cover.phases > 1)
         return main + (padded or maps.needs_staging(problem)[1]) * cost.REPACK_SECONDS
 
     # A filter that fills its tiles is never padded, so that layer has one kernel fewer to compile.
     uneven = problem.b.tensor.sizes[1] % 32 != 0 or problem.depth * size % step != 0
     padded = _mixes(problem, merged, shape) or (uneven and seconds(True) < seconds(False))
-    steady = _work(problem, shape, halo, problem.taps / cover.phases * steps, uneven or padded)
-    rate = cost.seconds_per_tile(steady, device.processors) * lanes * cover.phases / shape.m
+    steady = _work(problem, shape, halo, problem.taps / cover.phases * steps, uneven or padded, left_out)
+    bare = replace(steady, moved_bytes=problem.written[0].dtype.itemsize, operations=0, sums=0)
+    rate, bare_rate = (
+        cost.seconds_per_tile(work, device.processors) * lanes * cover.phases / shape.m for work in (steady, bare)
+    )
     build = functools.partial(_build, given=given, merged=merged, shape=shape, halo=halo, padded=padded)
-    return Offer(shape.name, build, seconds(padded), rate, _size_class(problem, shape))
+    return Offer(shape.name, build, seconds(padded), rate, _size_class(problem, shape), max(rate - bare_rate, 0))

@@ -117,6 +117,11 @@ def stages(shared_bytes: int, one_stage: int) -> int:
     return min((shared_bytes - _RESERVED_BYTES) // one_stage, _MAX_STAGES)
 
 
+def spare_bytes(shared_bytes: int, one_stage: int) -> int:
+    """Beside the shortest ring."""
+    return shared_bytes - _RESERVED_BYTES - MIN_STAGES * one_stage
+
+
 def config(
     problem: ConvProblem,
     shape: Shape,
