@@ -52,6 +52,17 @@ def anywhere(request):
 
 
 @pytest.fixture
+def fastest(request):
+    """The GPU, or else the CPU back end: for work that is too much for the interpreter."""
+    return "cuda" if KERNEL_DEVICE == "cuda" else request.getfixturevalue("cpu")
+
+
+@pytest.fixture
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+@pytest.fixture
 def command(monkeypatch):
     """Runs `convforge` with the given words, where the kernels run."""
     monkeypatch.setattr(bench, "_ceilings", lambda device: bench.Ceilings(1e11, 1e10))

@@ -123,6 +123,29 @@ def draw(
     return Problem(call, args.get(call, (x, w, *bias[: rng.randint(0, 1)])), options)
 
 
+def hooks(problem, device, seed):
+    """Extra A, B and D tensors, a second result and a sum."""
+    rng, shape = random.Random(seed), problem.plan().output_shape
+    names = {"conv_backward_data": ("dy_op", "w_op"), "conv_backward_weight": ("x_op", "dy_op")}
+    first, second = names.get(problem.call, ("x_op", "w_op"))
+    a, b = problem.args[:2]
+    axes = tuple(rng.sample(range(len(shape)), rng.randint(1, len(shape))))
+    residual = torch.empty_like(problem.plan()()).copy_(integers(shape))
+
+    def epilogue(total, vector, residual):
+        value = total * vector + residual
+        return value, value.clamp(-9, 9).float().sum(axes), total > 0
+
+    def partly(shape):
+        return integers([rng.choice((1, size)) for size in shape], torch.int32, device)
+
+    return {
+        first: cf.fuse(lambda value, extra: value + extra + 1, partly(a.shape)),
+        second: cf.fuse(lambda value, extra: (value * extra).clamp(-4, 4), integers(b.shape, torch.int8, device)),
+        "epilogue": cf.fuse(epilogue, partly(shape), residual),
+    }
+
+
 def terms(problem):
     """An upper bound on the length of a result's sum."""
     return max(math.prod(problem.args[1].shape), 2)

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import triton
-from problems import CALLS, FP8, Problem, assert_exact, draw, integers, last, scattered
+from problems import CALLS, FP8, Problem, assert_exact, draw, hooks, integers, last, scattered
 
 import convforge as cf
 
@@ -18,29 +18,6 @@ HOPPER_TYPES = (torch.float16, torch.float16, torch.bfloat16, torch.bfloat16, to
 def run_some_candidate(problem, family, seed, **more):
     kernel = random.Random(seed).choice(problem.accepted(family, **more))
     assert_exact(problem.plan(kernel=kernel, **more)(), problem.reference(**more))
-
-
-def hooks(problem, device, seed):
-    """Extra A, B and D tensors, a second result and a sum."""
-    rng, shape = random.Random(seed), problem.plan().output_shape
-    names = {"conv_backward_data": ("dy_op", "w_op"), "conv_backward_weight": ("x_op", "dy_op")}
-    first, second = names.get(problem.call, ("x_op", "w_op"))
-    a, b = problem.args[:2]
-    axes = tuple(rng.sample(range(len(shape)), rng.randint(1, len(shape))))
-    residual = torch.empty_like(problem.plan()()).copy_(integers(shape))
-
-    def epilogue(total, vector, residual):
-        value = total * vector + residual
-        return value, value.clamp(-9, 9).float().sum(axes), total > 0
-
-    def partly(shape):
-        return integers([rng.choice((1, size)) for size in shape], torch.int32, device)
-
-    return {
-        first: cf.fuse(lambda value, extra: value + extra + 1, partly(a.shape)),
-        second: cf.fuse(lambda value, extra: (value * extra).clamp(-4, 4), integers(b.shape, torch.int8, device)),
-        "epilogue": cf.fuse(epilogue, partly(shape), residual),
-    }
 
 
 def hopper_problem(seed, ending="", channels=WIDE, calls=CALLS, **more):
@@ -223,6 +200,20 @@ def test_hooks(family, seed, device):
 def test_hopper_hooks(seed):
     problem = hopper_problem(seed)
     run_some_candidate(problem, "hopper", seed, **hooks(problem, "cuda", seed))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(300, 316))
+def test_hopper_stages_several_operands_and_results(seed):
+    problem = hopper_problem(seed, channels=(24, 64, 96, 128, 264), calls=CALLS[:3])
+    like = problem.plan()()
+    skips = [torch.empty_like(like).copy_(integers(like.shape)) for _ in range(seed % 4)]
+
+    def epilogue(total, *skips):
+        value = total.clamp(-50, 50) + sum(skip * (i + 2) for i, skip in enumerate(skips))
+        return (value, -value, value.clamp(min=0))[: 1 + seed % 3]
+
+    run_some_candidate(problem, "hopper", seed, epilogue=cf.fuse(epilogue, *skips))
 
 
 def families(plan):

@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import fusions, reference
+    from . import fusions, nn, reference
     from .fusion.binding import fuse
+    from .nn import convert
     from .ops import (
         avg_pool,
         avg_pool_backward,
@@ -34,11 +35,13 @@ __all__ = [
     "conv_backward_data",
     "conv_backward_weight",
     "conv_transpose",
+    "convert",
     "elementwise",
     "fuse",
     "fusions",
     "max_pool",
     "max_pool_backward",
+    "nn",
     "plan",
     "reference",
     "scale_tensor",
@@ -46,14 +49,20 @@ __all__ = [
     "tensor_op",
 ]
 
-_HOMES = {"fuse": ".fusion.binding", "plan": ".ops.plans", "Plan": ".ops.plans", "check": ".reference"}
+_HOMES = {
+    "fuse": ".fusion.binding",
+    "plan": ".ops.plans",
+    "Plan": ".ops.plans",
+    "check": ".reference",
+    "convert": ".nn",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Names load at first use, so that `convforge --help` does not wait for PyTorch."""
     if name not in __all__:
         raise AttributeError(f"module 'convforge' has no attribute {name!r}")
-    if name in ("fusions", "reference"):
+    if name in ("fusions", "nn", "reference"):
         return importlib.import_module(f".{name}", __name__)
     globals()[name] = getattr(importlib.import_module(_HOMES.get(name, ".ops"), __name__), name)
     return globals()[name]

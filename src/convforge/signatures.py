@@ -280,9 +280,9 @@ def tensor_op(
     if out is None:
         if as_number("beta", beta) != 0:
             raise ValueError(f"beta is {beta}; expected 0, since there is no out to scale")
-        return elementwise(tensor_ops.Combine(op), *operands, out_dtype=dtypes.promote(a.dtype, b.dtype))
+        return elementwise(tensor_ops.COMBINERS[op, False], *operands, out_dtype=dtypes.promote(a.dtype, b.dtype))
     out = as_tensor("out", out)
-    return elementwise(tensor_ops.Combine(op, as_number("beta", beta) != 0), *operands, out, beta, out=out)
+    return elementwise(tensor_ops.COMBINERS[op, bool(as_number("beta", beta) != 0)], *operands, out, beta, out=out)
 
 
 def set_tensor(t: Array, value: float) -> Request:

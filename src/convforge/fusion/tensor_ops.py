@@ -48,3 +48,7 @@ class Combine(Fixed):
         if out is None:
             return result
         return result + scale(out, beta) if self.accumulate else result.expand(out.shape)
+
+
+# Made ahead, since Dynamo cannot call one that it saw being made.
+COMBINERS = {(op, accumulate): Combine(op, accumulate) for op in COMBINE for accumulate in (False, True)}

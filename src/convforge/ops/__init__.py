@@ -3,6 +3,7 @@
 from .. import signatures
 from ..signatures import performed_by
 from .execute import run
+from .traced import operators  # noqa: F401  (a saved graph may name them)
 
 conv = performed_by(run, signatures.conv)
 conv_transpose = performed_by(run, signatures.conv_transpose)

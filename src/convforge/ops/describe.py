@@ -10,8 +10,8 @@ from ..fusion.binding import Fusion
 from ..problem import dtypes, indices, outputs
 from ..problem.conv import ConvProblem
 from ..problem.expression import ElementwiseProblem, Fused
-from ..problem.geometry import Direction, Operation, Options, Resolved, resolve
-from ..problem.layout import Layout, channels_last_order, looks_channels_last
+from ..problem.geometry import Direction, Operation, resolve_with_order
+from ..problem.layout import Layout
 from ..problem.pool import Indices, Pooling, PoolOptions, PoolProblem, resolve_pool, result_order
 from ..problem.strided import dense_strides, memory_order
 from ..signatures import Request
@@ -42,18 +42,6 @@ def _with_bias(epilogue: Fusion | None, bias: torch.Tensor | None, layout: Layou
     return Fusion(biased, (*operands, bias))
 
 
-def _resolve(operation: Operation, a: torch.Tensor, b: torch.Tensor, options: Any) -> Resolved:
-    if isinstance(options, Resolved):
-        return options
-    options = Options(*options)
-    geometry = resolve(operation, a.shape, b.shape, options)
-    rank = len(geometry.shape(operation.direction.value[2]))
-    deciding = (a, b) if rank > 3 else (b,)  # PyTorch's 1-D convolution looks only at the weight
-    if options.layouts is None and any(looks_channels_last(t.shape, t.stride()) for t in deciding):
-        return Resolved(geometry, channels_last_order(rank))
-    return Resolved(geometry, tuple(range(rank)))
-
-
 def _keeping_input(epilogue: Fused, dtype: torch.dtype) -> Fused:
     return replace(epilogue, expression=epilogue.expression.keeping_input(dtype))
 
@@ -65,7 +53,7 @@ def _convolution(describer: Describer, operation: Operation, kernel: str | None,
     dtypes.require_pair(operation.names[:2], a.dtype, b.dtype)
     describer.require_device(operation.names[1], b)
     tf32 = dtypes.resolve_precision(request.precision, a.device) == "tf32" and a.dtype == torch.float32
-    geometry, order = _resolve(operation, a, b, request.options)
+    geometry, order = resolve_with_order(operation, a, b, request.options)
     direction, accumulator = operation.direction, dtypes.accumulator(a.dtype)
     frames = [Frame(geometry.sizes(role), geometry.layouts[role]) for role in direction.value]
     shape, layout = geometry.shape(direction.value[2]), geometry.layouts[direction.value[2]]

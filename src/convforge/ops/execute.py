@@ -4,35 +4,34 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 
 from .. import signatures
 from ..fusion.derive import derive
 from ..problem import dtypes
 from ..problem.conv import ConvProblem
-from ..problem.geometry import Operation
 from ..problem.pool import MAX_POOL, PoolProblem
 from ..problem.strided import memory_order
 from ..signatures import Request
 from . import gradients, overlap
+from .autocast import under_autocast
 from .call import Bound, Call
 from .describe import Kept
 from .describer import Outs
 from .lookup import look_up
 
 
-def under_autocast(request: Request) -> Request:
-    """Only a convolution is cast. Its bias keeps its type, since it is added to the fp32 sum."""
-    if not isinstance(request.operation, Operation):
-        return request
-    if (kind := request.tensors[0].device.type) == "meta" or not torch.is_autocast_enabled(kind):
-        return request
-    dtype = torch.get_autocast_dtype(kind)
-    factors = [t.to(dtype) if t.dtype in (torch.float32, *dtypes.HALF) else t for t in request.tensors[:2]]
-    bias = [t.float() if t.dtype in dtypes.HALF and t.dtype != dtype else t for t in request.tensors[2:]]
-    return request._replace(tensors=(*factors, *bias))
+def _without_data() -> bool:
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
 
 
 def run(request: Request) -> Any:
+    if is_dynamo_compiling() or (_len_torch_dispatch_stack() and _without_data()) or _is_tracing():
+        from .traced import inline  # late, since it loads Inductor
+
+        return inline.run(request)
     if torch._C._is_any_autocast_enabled():
         request = under_autocast(request)
     call, tensors, outs = look_up(request)

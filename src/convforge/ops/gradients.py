@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +12,9 @@ from ..fusion.derive import Replay, derive
 from ..fusion.trace import Trace
 from ..problem import dtypes
 from ..problem.conv import ConvProblem
-from ..problem.geometry import CONV, CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHT, Geometry, Resolved, Role
+from ..problem.geometry import CONV, CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHT, Direction, Geometry, Resolved, Role
 from ..problem.indices import positions
-from ..problem.pool import AVG_POOL, AVG_POOL_BACKWARD, MAX_POOL, MAX_POOL_BACKWARD, PoolGeometry, PoolProblem
+from ..problem.pool import AVG_POOL, AVG_POOL_BACKWARD, MAX_POOL, MAX_POOL_BACKWARD, PoolGeometry, Pooling, PoolProblem
 from ..problem.window import Axis
 from ..signatures import Request
 from .call import Call
@@ -23,6 +23,15 @@ Run: TypeAlias = Callable[[Request], Any]
 
 _TRANSPOSES = {MAX_POOL: MAX_POOL_BACKWARD, AVG_POOL: AVG_POOL_BACKWARD, AVG_POOL_BACKWARD: AVG_POOL}
 _PRODUCING = {Role.Y: CONV, Role.X: CONV_BACKWARD_DATA, Role.W: CONV_BACKWARD_WEIGHT}
+
+
+class Pooled(NamedTuple):
+    """What a pool's gradient depends on, beside its geometry."""
+
+    pooling: Pooling
+    numbering: Any  # of the indices that a backward maximum read
+    count_include_pad: bool
+    divisor_override: int | None
 
 
 def through_function(
@@ -76,18 +85,18 @@ def _fold(padded: torch.Tensor, dim: int, axis: Axis) -> torch.Tensor:
     return body.movedim(-1, dim)
 
 
-def _of_convolution(
-    run: Run, geometry: Geometry, role: Role, known: dict[Role, torch.Tensor], order: tuple[int, ...], tf32: bool
+def of_convolution(
+    run: Run, direction: Direction, wanted: Resolved, slot: int, total: torch.Tensor, partner: Any, precision: Any
 ) -> torch.Tensor:
     """The three directions are one trilinear form, so each role's gradient is the convolution of the other two."""
+    (geometry, order), roles = wanted, direction.value
+    role, partner = roles[slot], partner.bfloat16() if partner.dtype in dtypes.FP8 else partner
     operation = _PRODUCING[role]
-    factors = tuple(known[other] for other in operation.direction.value[:2])
-    factors = tuple(factor.bfloat16() if factor.dtype in dtypes.FP8 else factor for factor in factors)
+    factors = (total, partner) if operation.direction.value[0] == roles[2] else (partner, total)
     repeated = {i: axis for i, axis in enumerate(geometry.window) if axis.mode != "zeros" and role == Role.X}
     if repeated:
         geometry = replace(geometry, window=tuple(axis.padded() for axis in geometry.window))
     out_dtype = dtypes.accumulator(factors[0].dtype) if repeated else None
-    precision = "tf32" if tf32 else "ieee"
     result = run(Request(operation, factors, (None, None, None), Resolved(geometry, order), precision, out_dtype, None))
     layout = geometry.layouts[role]
     for i, axis in repeated.items():
@@ -95,32 +104,33 @@ def _of_convolution(
     return result
 
 
-def _of_pool(
-    run: Run, problem: PoolProblem, geometry: PoolGeometry, total: torch.Tensor, indices: Any, order: tuple[int, ...]
+def of_pool(
+    run: Run, pool: Pooled, geometry: PoolGeometry, total: torch.Tensor, indices: Any, order: tuple[int, ...]
 ) -> torch.Tensor:
     """Once a maximum's indices are fixed, forward and backward are linear, and each is the other's transpose."""
     layout = geometry.layout
-    if problem.pooling is MAX_POOL_BACKWARD:
-        places, valid = positions(layout.to_inner(indices), problem.indices[0].numbering, problem.window)
+    if pool.pooling is MAX_POOL_BACKWARD:
+        places, valid = positions(layout.to_inner(indices), pool.numbering, geometry.window)
         picked = layout.to_inner(total).flatten(3).gather(3, places.flatten(3)).view(places.shape)
         return layout.from_inner(torch.where(valid, picked, 0))
     options = geometry.options()._replace(
         input_shape=layout.shape(geometry.input_sizes),
         index_mode="window",
-        count_include_pad=problem.count_include_pad,
-        divisor_override=problem.divisor_override,
+        count_include_pad=pool.count_include_pad,
+        divisor_override=pool.divisor_override,
         order=order,
     )
     tensors = (total,) if indices is None else (total, indices)
-    return run(Request(_TRANSPOSES[problem.pooling], tensors, (None, None), options, None, None, None))
+    return run(Request(_TRANSPOSES[pool.pooling], tensors, (None, None), options, None, None, None))
 
 
 def of_factor(run: Run, call: Call, slot: int, total: torch.Tensor, partner: Any, order: tuple[int, ...]) -> Any:
     """From `total`, the gradient of the epilogue's input. `partner` is the other factor, or a maximum's indices."""
     match call.problem, call.geometry:
         case ConvProblem() as conv, Geometry() as geometry:
-            *roles, result = conv.direction.value
-            known = {result: total, roles[1 - slot]: partner}
-            return _of_convolution(run, geometry, roles[slot], known, order, conv.tf32)
+            precision = "tf32" if conv.tf32 else "ieee"
+            return of_convolution(run, conv.direction, Resolved(geometry, order), slot, total, partner, precision)
         case PoolProblem() as pool, PoolGeometry() as windows:
-            return _of_pool(run, pool, windows, total, partner, order)
+            numbering = pool.indices[0].numbering if pool.indices else None
+            pooled = Pooled(pool.pooling, numbering, pool.count_include_pad, pool.divisor_override)
+            return of_pool(run, pooled, windows, total, partner, order)

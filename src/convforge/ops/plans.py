@@ -9,7 +9,8 @@ import torch
 from .. import signatures
 from ..planning.program import Candidate
 from ..signatures import Request
-from .execute import perform, under_autocast
+from .autocast import under_autocast
+from .execute import perform
 from .lookup import look_up
 
 

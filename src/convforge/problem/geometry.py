@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .layout import Layout, parse_layouts, spatial_rank
+import torch
+
+from .layout import Layout, channels_last_order, looks_channels_last, parse_layouts, spatial_rank
 from .window import MAX_LENGTH, Window, integer, slide, spread
 
 
@@ -49,6 +51,7 @@ class Options(NamedTuple):
     padding_mode: Any = "zeros"
     output_padding: Any = 0
     result_shape: Any = None
+    order: Any = None  # of the result's axes in memory; only compiled graphs set it
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,9 @@ class Geometry:
     filters: int  # channels of y, in one group
     window: Window
     layouts: tuple[Layout, Layout, Layout]  # by role
+
+    def __hash__(self) -> int:
+        return hash((self.batch, self.channels, self.filters, self.window[0].input))  # every backward call takes it
 
     def sizes(self, role: Role) -> tuple[int, ...]:
         if role == Role.W:
@@ -76,6 +82,18 @@ class Resolved(NamedTuple):
 
     geometry: Geometry
     order: tuple[int, ...]  # of the result's axes in memory
+
+
+def resolve_with_order(operation: Operation, a: torch.Tensor, b: torch.Tensor, options: Any) -> Resolved:
+    """`options` holds the fields of `Options`, unless it is resolved already."""
+    if isinstance(options, Resolved):
+        return options
+    options = Options(*options)
+    geometry = resolve(operation, a.shape, b.shape, options)
+    rank = len(geometry.shape(operation.direction.value[2]))
+    deciding = (a, b) if rank > 3 else (b,)  # PyTorch's 1-D convolution looks only at the weight
+    last = options.layouts is None and any(looks_channels_last(t.shape, t.stride()) for t in deciding)
+    return Resolved(geometry, options.order or (channels_last_order(rank) if last else tuple(range(rank))))
 
 
 def resolve(operation: Operation, a_shape: Sequence[int], b_shape: Sequence[int], options: Options) -> Geometry:

@@ -72,6 +72,12 @@ class Layout:
         letters, tensor = (self.canonical, tensor) if "G" in self.letters else (self.canonical[1:], tensor[0])
         return tensor.permute([letters.index(letter) for letter in self.letters])
 
+    def per_channel(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sums for all groups' channels, as a flat vector."""
+        letters = [letter for letter in self.letters if letter in ("G", self.grouped)]
+        sums = tensor.sum([axis for axis, letter in enumerate(self.letters) if letter not in letters])
+        return (sums.t() if letters[-1] == "G" else sums).flatten()
+
     def along_channels(self, vector: torch.Tensor, groups: int) -> torch.Tensor:
         """A flat vector of all groups' channels, viewed to broadcast against this layout."""
         letters = [letter for letter in self.letters if letter in ("G", self.grouped)]

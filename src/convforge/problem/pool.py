@@ -52,7 +52,7 @@ class PoolOptions(NamedTuple):
     propagate_nan: Any = True
     count_include_pad: Any = True
     divisor_override: Any = None
-    order: Any = None  # of the result's axes in memory; only autograd sets it
+    order: Any = None  # of the result's axes in memory; only autograd and compiled graphs set it
 
 
 @dataclass(frozen=True)

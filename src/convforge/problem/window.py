@@ -3,7 +3,9 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
+
+from torch import SymInt
 
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
@@ -44,6 +46,8 @@ Window: TypeAlias = tuple[Axis, ...]
 
 
 def integer(argument: str, value: Any, least: int) -> int:
+    if isinstance(value, SymInt):  # under torch.compile; its value is checked when the call runs
+        return cast(int, value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{argument} holds {value!r}; expected an int")
     number = operator.index(value)
@@ -87,7 +91,7 @@ def _same(axis: Axis) -> tuple[int, int]:
 
 
 def _require_fits(length: int) -> None:
-    if length > MAX_LENGTH:
+    if isinstance(length, int) and length > MAX_LENGTH:
         raise ValueError(f"a spatial axis is {length} long with its padding; the limit is {MAX_LENGTH}")
 
 

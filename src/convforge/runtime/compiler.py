@@ -153,14 +153,14 @@ def _compile_shared(number: int) -> None:
     compile_launch(*_shared[number])
 
 
-def compile_all(launches: Iterable[Launch], device: Device) -> int:
-    """Fill Triton's cache on every core. Returns the number of distinct kernels."""
+def compile_all(launches: Iterable[Launch], device: Device, most: int | None = None) -> int:
+    """Fill Triton's cache on every core, or with at `most` so many processes. Returns the number of distinct kernels."""
     distinct = {identity(launch, device): launch for launch in launches}
     _shared[:] = [(launch, device) for key, launch in distinct.items() if key not in _compiled]
     if _shared:
         _compile_shared(0)  # the workers inherit Triton's start-up work; they never touch the GPU
     if len(_shared) > 1:
-        workers = min(len(os.sched_getaffinity(0)), len(_shared) - 1)
+        workers = min(most or len(os.sched_getaffinity(0)), len(_shared) - 1)
         with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
             list(pool.map(_compile_shared, range(1, len(_shared))))
     return len(distinct)

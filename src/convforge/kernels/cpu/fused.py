@@ -33,6 +33,8 @@ def narrow(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
         if not value.is_floating_point():
             return value.long().clamp(low, high).to(dtype)
+        if dtype.itemsize <= 2:
+            return value.nan_to_num(0).round().clamp(low, high).to(dtype)
         whole = value.double().nan_to_num(0).round().clamp(low, high)
         return torch.where(whole >= high, high, whole.to(dtype))  # int64's largest is no double
     return value.to(dtype)

@@ -1,0 +1,132 @@
+"""The two `torch.library` operators. `call` is differentiable; `fused` also has an epilogue, and takes any strides."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...fusion.binding import Fusion
+from ...problem import dtypes, indices, outputs
+from ...problem.geometry import Operation, Resolved, resolve_with_order
+from ...problem.pool import Pooling, resolve_pool, result_order
+from ...problem.strided import dense_strides
+from ...signatures import Request
+from .. import gradients
+from ..call import Call
+from ..describe import Kept
+from ..lookup import MAX_CALLS, look_up
+from .spec import Spec
+
+_library = torch.library.Library("convforge", "DEF")
+_SCHEMA = "(str spec, Tensor[] tensors, SymInt[] numbers) -> Tensor[]"
+_library.define("call" + _SCHEMA, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+_library.define("fused" + _SCHEMA, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+CALL, FUSED = torch.ops.convforge.call.default, torch.ops.convforge.fused.default
+
+
+def apply(request: Request, dtype: torch.dtype) -> list[torch.Tensor]:
+    """A request without fusions, as an operator with a result of `dtype`."""
+    text, numbers = Spec.of(request, dtype).encoded()
+    return CALL(text, list(request.tensors), numbers)
+
+
+@functools.lru_cache(maxsize=MAX_CALLS)
+def _prepared(text: str, *numbers: int) -> tuple[Request, Kept]:
+    spec = Spec.decoded(text, numbers)
+    return spec.request(), Kept(spec.keeps_taps)
+
+
+def planned(text: str, tensors: list[torch.Tensor], numbers: list[int]) -> tuple[Call, list[torch.Tensor], Any]:
+    (operation, _, fusions, *rest), kept = _prepared(text, *numbers)
+    if (epilogue := fusions[-1]) is not None:
+        own = len(tensors) - epilogue.fn.operands  # type: ignore[attr-defined]
+        tensors, fusions = tensors[:own], (*fusions[:-1], Fusion(epilogue.fn, tuple(tensors[own:])))
+    return look_up(Request(operation, tuple(tensors), fusions, *rest), None, kept)  # type: ignore[arg-type]
+
+
+def _launch(text: str, tensors: list[torch.Tensor], numbers: list[int]) -> list[torch.Tensor]:
+    call, tensors, _ = planned(text, tensors, numbers)
+    return call.launch(tensors)
+
+
+def _convolved(request: Request, operation: Operation, own: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+    dtypes.require_pair(operation.names[:2], own[0].dtype, own[1].dtype)
+    geometry, order = resolve_with_order(operation, own[0], own[1], request.options)
+    role = operation.direction.value[2]
+    for bias in own[2:]:
+        outputs.require_bias(bias, geometry.groups * geometry.sizes(role)[2], own[0].dtype)
+    return geometry.shape(role), order, []
+
+
+def _pooled(request: Request, pooling: Pooling, own: Sequence[torch.Tensor], keeps_taps: bool) -> tuple[Any, ...]:
+    options = request.options
+    geometry = resolve_pool(pooling, [tensor.shape for tensor in own], options)
+    extras = [options.index_dtype or torch.int64] * options.return_indices
+    extras += [indices.smallest_type(geometry.numbering("window"))] if keeps_taps else []
+    sizes = geometry.input_sizes if pooling.backward else geometry.output_sizes
+    return geometry.layout.shape(sizes), result_order(options, own[-1]), extras
+
+
+def _foresee(text: str, tensors: list[torch.Tensor], numbers: list[int]) -> list[torch.Tensor]:
+    """The results, without data."""
+    spec = Spec.decoded(text, numbers)
+    request, (operands, _, members) = spec.request(), spec.script or (0, (), [(0, None)])
+    own = tensors[: len(tensors) - operands]
+    if isinstance(request.operation, Pooling):
+        shape, order, extras = _pooled(request, request.operation, own, spec.keeps_taps)
+    else:
+        shape, order, extras = _convolved(request, request.operation, own)  # type: ignore[arg-type]
+
+    def result(dtype: torch.dtype, summed: Sequence[int] | None = None) -> torch.Tensor:
+        if summed:
+            return own[0].new_empty([size for axis, size in enumerate(shape) if axis not in summed], dtype=dtype)
+        return own[0].new_empty_strided(shape, dense_strides(shape, order), dtype=dtype)
+
+    return [*(result(dtype, axes) for dtype, (_, axes) in zip(spec.types, members, strict=True)), *map(result, extras)]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
+    text, tensors, numbers = inputs
+    ctx.no_gradient = None if numbers else []  # PyTorch takes an empty list for one of tensors
+    ctx.request = request = Spec.decoded(text, numbers).request()
+    ctx.orders, ctx.dtype = [tensor.dim_order() for tensor in tensors[:2]], dtypes.default_result(tensors[0].dtype)
+    ctx.wanted, options = [tensor.requires_grad for tensor in tensors], request.options
+    if isinstance(request.operation, Operation):
+        ctx.geometry = resolve_with_order(request.operation, tensors[0], tensors[1], options).geometry
+        ctx.save_for_backward(*(tensors[1 - i] if ctx.wanted[i] else None for i in (0, 1)))
+    elif isinstance(pooling := request.operation, Pooling):
+        ctx.geometry = geometry = resolve_pool(pooling, [tensor.shape for tensor in tensors], options)
+        numbering = geometry.numbering(options.index_mode, geometry.layout.to_inner(output[0]).stride())
+        ctx.pooled = gradients.Pooled(pooling, numbering, options.count_include_pad, options.divisor_override)
+        ctx.save_for_backward((tensors if pooling.backward else output)[-1] if pooling.maximum else None)
+
+
+def _run_plain(request: Request) -> torch.Tensor:
+    return apply(request, request.out_dtype or request.tensors[0].dtype)[0]  # type: ignore[arg-type]
+
+
+def _differentiate(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
+    request, geometry, partners = ctx.request, ctx.geometry, ctx.saved_tensors
+    found: list[torch.Tensor | None] = [None] * len(ctx.wanted)
+    total = grads[0].to(ctx.dtype)
+    if isinstance(request.operation, Pooling):
+        found[0] = gradients.of_pool(_run_plain, ctx.pooled, geometry, total, partners[0], ctx.orders[0])
+        return None, found, ctx.no_gradient
+    direction = request.operation.direction
+    for slot in (i for i, wanted in enumerate(ctx.wanted) if wanted):
+        if slot < 2:
+            resolved = Resolved(geometry, ctx.orders[slot])
+            found[slot] = gradients.of_convolution(
+                _run_plain, direction, resolved, slot, total, partners[slot], request.precision
+            )
+        else:
+            layout = geometry.layouts[direction.value[2]]
+            found[slot] = layout.per_channel(grads[0].to(dtypes.accumulator(ctx.dtype)))
+    return None, found, ctx.no_gradient
+
+
+for _name in ("call", "fused"):
+    _library.impl(_name, _launch, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"convforge::{_name}", _foresee, lib=_library)
+torch.library.register_autograd("convforge::call", _differentiate, setup_context=_remember, lib=_library)

@@ -1,0 +1,118 @@
+"""Find the element-wise nodes that a call's epilogue can take over, and which of them to store."""
+
+import itertools
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true, sym_eq
+
+from . import reductions
+from .nodes import aten, elements, in_memory, is_view, reads_memory, value, viewed, writes
+from .transcript import is_element_wise
+
+_MAX_IMAGES = 3  # operands, and likewise results, of the value's size: the staging buffers hold no more
+_MAX_LEAVES = 12
+_MAX_MEMBERS = 96
+_MAX_DEPTH = 24
+
+
+class Region:
+    """`members` depend on the value, element by element. `leaves` are the other tensors that they need."""
+
+    def __init__(self, call: Node, first: Node, keeps_strides: bool) -> None:
+        self.call, self.first, self.keeps_strides = call, first, keeps_strides
+        self.members: dict[Node, None] = {first: None}
+        self.leaves: set[Node] = set()
+        self.sums: dict[Node, tuple[int, ...]] = {}
+        self.earlier: set[Node] = set()
+        for node in call.graph.nodes:
+            if node is call:
+                break
+            self.earlier.add(node)
+
+    def grow(self, axes: reductions.Axes | None) -> None:
+        """With `axes`, sums over them are taken too."""
+        for node in list(itertools.dropwhile(lambda node: node is not self.first, self.call.graph.nodes)):
+            if writes(node) or len(self.members) >= _MAX_MEMBERS:
+                break
+            if node._erased:
+                continue
+            if axes and (split := reductions.split(node, self.members, axes)):
+                self.members |= dict.fromkeys(total.all_input_nodes[0] for total in split)
+                self.sums |= split
+            elif any(each in self.members for each in node.all_input_nodes):
+                self._admit(node)
+
+    def _admit(self, node: Node) -> None:
+        tensor, like = value(node), value(self.first)
+        if not is_element_wise(node, like.device) or not statically_known_true(sym_eq(tensor.shape, like.shape)):
+            return
+        if self.keeps_strides and not _lie_alike(tensor, like):
+            return
+        leaves = set(self.leaves)
+        sides = [each for each in node.all_input_nodes if each not in self.members]
+        if all(self._reach(side, leaves, _MAX_DEPTH) for side in sides):
+            if len(leaves) <= _MAX_LEAVES and sum(map(self._is_image, leaves)) <= _MAX_IMAGES:
+                self.members[node], self.leaves = None, leaves
+
+    def _is_image(self, node: Node) -> bool:
+        return 2 * elements(value(viewed(node))) > elements(value(self.first))
+
+    def _reach(self, node: Node, leaves: set[Node], depth: int) -> bool:
+        """Add what an operand is made from. A large one is worked out again, rather than stored for our sake."""
+        if not in_memory(node) or node.target is aten.unsqueeze.default:
+            if node.target is aten.unsqueeze.default or is_element_wise(node, value(self.first).device):
+                return depth > 0 and all(self._reach(each, leaves, depth - 1) for each in node.all_input_nodes)
+            if self._is_image(node):
+                return False
+        leaves.add(node)
+        return self._can_precede(node, depth)
+
+    def _can_precede(self, node: Node, depth: int) -> bool:
+        if node in self.earlier:
+            return True
+        movable = node.op == "get_attr" or node.target is operator.getitem or is_view(node)
+        movable |= isinstance(value(node), torch.SymInt) or is_element_wise(node, value(self.first).device)
+        return movable and depth > 0 and all(self._can_precede(each, depth - 1) for each in node.all_input_nodes)
+
+    def hoist(self, node: Node) -> None:
+        """Move a leaf ahead of the call."""
+        if node not in self.earlier:
+            for each in node.all_input_nodes:
+                self.hoist(each)
+            self.call.prepend(node)
+            self.earlier.add(node)
+
+    def results(self) -> dict[Node, Any]:
+        """The members to store, then the sums. From these Inductor works out any other that it needs."""
+        gates: dict[Node, list[Node]] = {}  # through which every path from the value to a member leads
+        stored: dict[Node, None] = {}
+        covered: set[Node] = set()
+        for node in self.members:
+            parents = [each for each in node.all_input_nodes if each in self.members]
+            gates[node] = (
+                [each for each in gates[parents[0]] if all(each in gates[p] for p in parents)] if parents else []
+            )
+            gates[node].append(node)
+            if parents and all(parent in covered for parent in parents):
+                covered.add(node)
+            outside = [user for user in node.users if user not in self.members and user not in self.sums]
+            if any(map(reads_memory, outside)):
+                stored[node] = None
+            elif outside and node not in covered and not any(gate in stored for gate in gates[node]):
+                stored[min(reversed(gates[node]), key=lambda gate: value(gate).itemsize)] = None
+            if any(gate in stored for gate in gates[node]):
+                covered.add(node)
+        if len(stored) > _MAX_IMAGES or not (stored or self.sums):
+            stored = {self.first: None}
+        return {node: None for node in self.members if node in stored} | self.sums
+
+
+def _lie_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """A backward graph is told only of static strides, so beside a symbolic one even an idle one must match."""
+    if has_free_symbols(b.stride()):
+        return statically_known_true(sym_eq(a.stride(), b.stride()))
+    pairs = zip(a.shape, a.stride(), b.stride(), strict=True)
+    return all(statically_known_true(size == 1) or statically_known_true(s == t) for size, s, t in pairs)

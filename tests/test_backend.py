@@ -1,0 +1,157 @@
+"""`torch.compile(backend="convforge")`: what it folds, and that the result is the model's."""
+
+import copy
+import random
+import tomllib
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from graphs import folded
+from problems import last
+from torch import nn
+
+import convforge as cf
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+
+def test_the_entry_point_names_the_back_end():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert EntryPoint("", project["entry-points"]["torch_dynamo_backends"]["convforge"], "").load() is cf.nn.backend
+
+
+class Tangle(nn.Module):
+    """Each step joins any of the earlier values, and several are returned."""
+
+    def __init__(self, seed):
+        super().__init__()
+        rng, self.steps = random.Random(seed), []
+        self.convs = nn.ModuleList(nn.Conv2d(8, 8, 3, padding=1, groups=rng.choice((1, 8))) for _ in range(4))
+        self.norms = nn.ModuleList([nn.BatchNorm2d(8), nn.GroupNorm(2, 8), nn.InstanceNorm2d(8, affine=True)])
+        self.scale = nn.Parameter(torch.randn(8))
+        for i in range(12):
+            picks = [max(i - int(rng.expovariate(0.6)), 0) for _ in "ab"]
+            self.steps.append((i // 3 if i % 3 == 0 else rng.randrange(4, 20), *picks))
+        self.returned = [12, *rng.sample(range(1, 12), 2)]
+
+    def step(self, kind, a, b):
+        if kind < 7:
+            return [*self.convs, *self.norms][kind](a)
+        return [
+            lambda: F.silu(a + b),
+            lambda: a * b.sigmoid(),
+            lambda: F.relu(a - b.mean((2, 3), keepdim=True)),
+            lambda: F.gelu(a) * self.scale.exp()[:, None, None],
+            lambda: F.hardswish(a) + self.scale.view(1, 8, 1, 1),
+            lambda: torch.where(a > 0.1, b, 0.5),
+            lambda: F.max_pool2d(a, 3, 1, 1),
+            lambda: F.avg_pool2d(a, 3, 1, 1, count_include_pad=False).tanh() + b,
+            lambda: a + b.transpose(2, 3),
+            lambda: a / (b.square().sum((0, 2, 3), keepdim=True).sqrt() + 1),
+            lambda: a.clone().add_(b, alpha=2).clamp_(-1, 2),
+            lambda: (a.contiguous().view(2, -1) * 2).view(a.shape) + b.softmax(1),
+            lambda: F.leaky_relu(a, 0.2) * torch.cat([b[:, 4:], b[:, :4]], 1),
+        ][kind - 7]()
+
+    def forward(self, x):
+        values = [x]
+        for kind, a, b in self.steps:
+            values.append(self.step(kind, values[a], values[b]))
+        return [values[i] for i in self.returned]
+
+
+def outcome(model, x, compiled=lambda model: model, training=True):
+    """The results, the gradients and the running statistics."""
+    model, x = copy.deepcopy(model).train(training), x.detach().requires_grad_(training)
+    with torch.set_grad_enabled(training):
+        results = compiled(model)(x)
+    results = list(results) if isinstance(results, list) else [results]
+    if not training:
+        return results
+    loss = sum((y * torch.linspace(-1, 2, y.numel()).view(y.shape).to(y)).sum() for y in results)
+    grads = torch.autograd.grad(loss, [x, *model.parameters()], materialize_grads=True)
+    return [*results, *grads, *(buffer for buffer in model.buffers() if buffer.is_floating_point())]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_random_graph_keeps_its_meaning(seed, cpu):
+    model, x = Tangle(seed).double(), torch.randn(2, 8, 24, 24, dtype=torch.float64)
+    x, training, lines = last(x) if seed % 2 else x, seed % 4 != 3, []
+    compiled = torch.compile(backend=folded(lines), fullgraph=True, dynamic=seed % 8 == 7)
+    torch.testing.assert_close(outcome(model, x, compiled, training), outcome(model, x, training=training))
+    assert any(line.startswith("conv") for line in lines)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True))
+        self.body = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8))
+        self.gate, self.norm, self.head = nn.Conv2d(8, 16, 1), nn.GroupNorm(2, 16), nn.ConvTranspose2d(16, 8, 2, 2)
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = self.gate(F.silu(self.body(x) + x))
+        x = self.norm(x * x.sigmoid())
+        return self.head(F.avg_pool2d(x, 2))
+
+
+def fused(lines):
+    return [(line.split()[0], set(line.partition(": ")[2].split(", ")) - {""}) for line in lines]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_it_is_as_accurate_as_pytorch_and_reports_what_was_fused(training, fastest):
+    model, x, lines = Net().bfloat16(), torch.randn(2, 3, 24, 24).bfloat16(), []
+    exact = outcome(copy.deepcopy(model).double(), x.double(), training=training)
+    model, x = model.to(fastest), x.to(fastest)
+    compiled = torch.compile(backend=cf.nn.backend, fullgraph=True, options={"report": lines.append})
+    ours, theirs = outcome(model, x, compiled, training), outcome(model, x, training=training)
+    assert ours[0].stride() == theirs[0].stride()
+    for wanted, *found in zip(exact, ours, theirs, strict=True):
+        our_error, their_error = ((each.cpu() - wanted).norm() for each in found)
+        assert our_error < 2 * their_error + 2**-8 * wanted.norm() or wanted.norm() < 1e-6
+
+    stem, body, gate, pool, head, *backward = fused(lines)
+    assert {"sigmoid", "mul", "sum"} <= gate[1] and (pool[0], head[0]) == ("avg_pool", "conv_transpose")
+    if training:
+        assert "sum" in stem[1] & body[1]
+        assert any(name == "conv_backward_data" and {"add", "where", "sum"} <= ops for name, ops in backward)
+    else:
+        assert {"rsqrt", "relu"} <= stem[1] and {"rsqrt", "silu"} <= body[1] and not backward
+
+
+def test_every_spelling_of_a_call_is_ours_and_other_types_stay_pytorch_s(cpu):
+    def fn(x, w):
+        return [
+            torch.conv1d(x[0], w, padding="same"),
+            F.conv_transpose1d(x, weight=w, stride=[2], output_padding=1),
+            F.max_pool1d(x, kernel_size=2, return_indices=True),
+            torch.max_pool2d(x, [2], []),
+            F.avg_pool3d(input=x[None], kernel_size=(1, 2, 2)),
+            F.conv1d(x.cfloat(), w.cfloat()),
+        ]
+
+    tensors, lines = (torch.randn(2, 4, 9), torch.randn(4, 4, 3)), []
+    torch.testing.assert_close(torch.compile(fn, backend=folded(lines), fullgraph=True)(*tensors), fn(*tensors))
+    assert sorted(name for name, _ in fused(lines)) == ["avg_pool", "conv", "conv_transpose", "max_pool", "max_pool"]
+
+
+@pytest.mark.parametrize("sliced", [False, True])
+def test_strides_are_kept_where_the_graph_reads_them(sliced, fastest):
+    def fn(x, w):
+        y = F.conv2d(F.conv2d(F.conv2d(x, w).relu(), w).relu(), w)
+        return y.as_strided((4, 5), (3, 2)) * 2, y[:, 1:].as_strided((4, 5), (3, 2), 1) * 2 if sliced else y
+
+    tensors = [torch.randn(shape, dtype=torch.float64, device=fastest) for shape in ((2, 8, 5, 5), (8, 8, 1, 1))]
+    torch.testing.assert_close(torch.compile(fn, backend=cf.nn.backend)(*tensors), fn(*tensors), check_stride=True)
+
+
+def test_a_constant_channel_normalises_to_zero(cpu):
+    """Statistics taken before the rounding would miss the stored value by more than eps allows."""
+    conv = nn.Conv2d(1, 8, 1).bfloat16()
+    model, x = nn.Sequential(conv, nn.BatchNorm2d(8).bfloat16()), torch.full((2, 1, 4, 4), 1.7).bfloat16()
+    assert torch.compile(model, backend=folded())(x).abs().max() < 1e-3
