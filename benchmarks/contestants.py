@@ -1,7 +1,6 @@
 """One way to run one network, for `models.py`."""
 
 import contextlib
-import copy
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -76,10 +75,9 @@ class Contestant:
             self._compile(cf.nn.backend if entry.ours else lookup_backend("inductor"))
         elif entry.ours:
             cf.convert(self.model)
+            model, x = build(entry, torch.bfloat16, "meta")
             with precompile_calls():
-                loss_of(
-                    copy.deepcopy(self.model).to("meta", torch.bfloat16)(self.x.to("meta", torch.bfloat16))
-                ).backward()
+                loss_of(cf.convert(model)(x)).backward()
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.002, momentum=0.9, fused=True)
 
     def _compile(self, backend: Any) -> None:

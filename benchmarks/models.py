@@ -12,7 +12,6 @@ from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-import torch._inductor.compile_fx  # noqa: F401  (once, for all the processes)
 import typer
 from contestants import CONTESTS, Contestant, Entry, save_reference
 from networks import NETWORKS
@@ -32,7 +31,7 @@ def _ask(method: Any, *args: Any) -> Any:
 
 class Worker:
     def __init__(self, entry: Entry) -> None:
-        self.entry, self.pool = entry, ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        self.entry, self.pool = entry, ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self.compiled = self.pool.submit(_enter, entry)
         self.found: dict[str, Any] = {}
 
@@ -41,7 +40,7 @@ class Worker:
 
 
 def warm_up(workers: list[Worker], folder: Path) -> None:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         for entry in {worker.entry.network: worker.entry for worker in workers}.values():
             pool.submit(save_reference, entry, folder).result()
     waiting = {worker.compiled: worker for worker in workers}

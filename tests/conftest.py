@@ -11,6 +11,7 @@ if not torch.cuda.is_available():
 
 from convforge.cli import app, bench
 from convforge.ops import describer, lookup
+from convforge.ops.traced import operators
 from convforge.runtime.device import CPU
 
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -43,6 +44,7 @@ def cpu(monkeypatch):
     """The CPU back end, even while the interpreter is on."""
     monkeypatch.setattr(describer, "describe_device", lambda device: CPU)
     monkeypatch.setattr(lookup, "_calls", {})
+    monkeypatch.setattr(operators, "_calls", {})
     return "cpu"
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +43,7 @@ class Call:
     prologues: tuple[Bound | None, ...] = ()
     geometry: Geometry | PoolGeometry | None = None
     returns_indices: bool = False
+    notes: dict[str, Any] = field(default_factory=dict, init=False)  # what autograd has worked out about it
 
     @property
     def returned(self) -> int:

@@ -162,6 +162,6 @@ class Describer:
 
 def _alignment(tensor: torch.Tensor, offset: int = 0) -> int:
     alignment = math.gcd(tensor.data_ptr() + offset, VECTOR_BYTES)
-    if alignment < tensor.itemsize:
+    if alignment < tensor.itemsize and not tensor.is_cpu:  # a CPU reads it, as from a mapped safetensors file
         raise ValueError(f"a tensor starts at {tensor.data_ptr():#x}; expected a multiple of its element's size")
     return alignment

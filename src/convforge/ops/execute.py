@@ -11,6 +11,7 @@ from .. import signatures
 from ..fusion.derive import derive
 from ..problem import dtypes
 from ..problem.conv import ConvProblem
+from ..problem.geometry import Operation
 from ..problem.pool import MAX_POOL, PoolProblem
 from ..problem.strided import memory_order
 from ..signatures import Request
@@ -20,6 +21,9 @@ from .call import Bound, Call
 from .describe import Kept
 from .describer import Outs
 from .lookup import look_up
+from .plain import Plain, Tape
+
+_REAL = (*dtypes.HALF, torch.float32, torch.float64)
 
 
 def _without_data() -> bool:
@@ -55,6 +59,10 @@ def perform(request: Request, call: Call, tensors: list[torch.Tensor], outs: Out
         torch.autograd.graph.increment_version(written)
         results = call.launch(tensors, outs)
     elif torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
+        if not any(request.fusions) and type(request.operation) is Operation and call.outputs[0].dtype in _REAL:
+            if "tape" not in call.notes:
+                call.notes["tape"] = Tape(call, tensors, _run_as_is)
+            return Plain.apply(call.notes["tape"], *tensors)
         results = _recorded(request, call, tensors, kernel)
     else:
         results = call.launch(tensors)

@@ -73,10 +73,14 @@ class Layout:
         return tensor.permute([letters.index(letter) for letter in self.letters])
 
     def per_channel(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Sums for all groups' channels, as a flat vector."""
-        letters = [letter for letter in self.letters if letter in ("G", self.grouped)]
-        sums = tensor.sum([axis for axis, letter in enumerate(self.letters) if letter not in letters])
-        return (sums.t() if letters[-1] == "G" else sums).flatten()
+        """Sums over all axes but those of the groups and channels."""
+        return tensor.sum([axis for axis, letter in enumerate(self.letters) if letter not in ("G", self.grouped)])
+
+    def as_vector(self, sums: torch.Tensor) -> torch.Tensor:
+        """What `per_channel` gives, flat as a bias is."""
+        if "G" not in self.letters:
+            return sums
+        return (sums.t() if self.letters.index("G") > self.letters.index(self.grouped) else sums).flatten()
 
     def along_channels(self, vector: torch.Tensor, groups: int) -> torch.Tensor:
         """A flat vector of all groups' channels, viewed to broadcast against this layout."""

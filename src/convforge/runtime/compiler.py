@@ -154,7 +154,7 @@ def _compile_shared(number: int) -> None:
 
 
 def compile_all(launches: Iterable[Launch], device: Device, most: int | None = None) -> int:
-    """Fill Triton's cache on every core, or with at `most` so many processes. Returns the number of distinct kernels."""
+    """Fill Triton's cache on every core, or in at `most` so many processes. Returns the number of distinct kernels."""
     distinct = {identity(launch, device): launch for launch in launches}
     _shared[:] = [(launch, device) for key, launch in distinct.items() if key not in _compiled]
     if _shared:

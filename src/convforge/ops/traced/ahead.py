@@ -35,7 +35,7 @@ def programs(nodes: Sequence[Node], device: Device) -> list[Program]:
         spec = Spec.decoded(args[0], [hint(value(number)) for number in args[2]])
         text, _ = spec._replace(precision=dtypes.resolve_precision(spec.precision, examples[0].device)).encoded()
         with _disable_current_modes():
-            found.append(program_for(planned(text, [*map(_stand_in, examples)], [])[0].problem, device))
+            found.append(program_for(planned(text, [*map(_stand_in, examples)], []).problem, device))
     return found
 
 

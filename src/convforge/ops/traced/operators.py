@@ -1,7 +1,7 @@
 """The two `torch.library` operators. `call` is differentiable; `fused` also has an epilogue, and takes any strides."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from ...fusion.binding import Fusion
 from ...problem import dtypes, indices, outputs
 from ...problem.geometry import Operation, Resolved, resolve_with_order
 from ...problem.pool import Pooling, resolve_pool, result_order
-from ...problem.strided import dense_strides
+from ...problem.strided import VECTOR_BYTES, dense_strides
 from ...signatures import Request
 from .. import gradients
 from ..call import Call
@@ -37,16 +37,27 @@ def _prepared(text: str, *numbers: int) -> tuple[Request, Kept]:
     return spec.request(), Kept(spec.keeps_taps)
 
 
-def planned(text: str, tensors: list[torch.Tensor], numbers: list[int]) -> tuple[Call, list[torch.Tensor], Any]:
-    (operation, _, fusions, *rest), kept = _prepared(text, *numbers)
-    if (epilogue := fusions[-1]) is not None:
-        own = len(tensors) - epilogue.fn.operands  # type: ignore[attr-defined]
-        tensors, fusions = tensors[:own], (*fusions[:-1], Fusion(epilogue.fn, tuple(tensors[own:])))
-    return look_up(Request(operation, tuple(tensors), fusions, *rest), None, kept)  # type: ignore[arg-type]
+def planned(text: str, tensors: list[torch.Tensor], numbers: Sequence[int]) -> Call:
+    request, kept = _prepared(text, *numbers)
+    *prologues, epilogue = request.fusions
+    own = len(tensors) - (epilogue.fn.operands if epilogue else 0)  # type: ignore[attr-defined]
+    fusions = (*prologues, epilogue and Fusion(epilogue.fn, tuple(tensors[own:])))
+    return look_up(request._replace(tensors=tuple(tensors[:own]), fusions=fusions), None, kept)[0]
+
+
+_calls: dict[Hashable, Call] = {}
 
 
 def _launch(text: str, tensors: list[torch.Tensor], numbers: list[int]) -> list[torch.Tensor]:
-    call, tensors, _ = planned(text, tensors, numbers)
+    """A script captures nothing, so its text makes a cheaper key than `look_up`'s. A light model waits for this."""
+    first = tensors[0]
+    parts = [text, *numbers, first.dtype is torch.float32 and dtypes.resolve_precision(None, first.device)]
+    for t in tensors:
+        parts += (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES)
+    if (call := _calls.get(key := tuple(parts))) is None:
+        if len(_calls) >= MAX_CALLS:
+            _calls.clear()
+        call = _calls[key] = planned(text, tensors, numbers)
     return call.launch(tensors)
 
 
@@ -122,11 +133,12 @@ def _differentiate(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
             )
         else:
             layout = geometry.layouts[direction.value[2]]
-            found[slot] = layout.per_channel(grads[0].to(dtypes.accumulator(ctx.dtype)))
+            found[slot] = layout.as_vector(layout.per_channel(grads[0].to(dtypes.accumulator(ctx.dtype))))
     return None, found, ctx.no_gradient
 
 
 for _name in ("call", "fused"):
     _library.impl(_name, _launch, "CompositeExplicitAutograd")
     torch.library.register_fake(f"convforge::{_name}", _foresee, lib=_library)
+_library.impl("fused", torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_autograd("convforge::call", _differentiate, setup_context=_remember, lib=_library)

@@ -8,8 +8,9 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true, sym_eq
 
+from ...problem import dtypes
 from . import reductions
-from .nodes import aten, elements, in_memory, is_view, reads_memory, value, viewed, writes
+from .nodes import CAST, aten, elements, in_memory, is_view, reads_memory, value, viewed, writes
 from .transcript import is_element_wise
 
 _MAX_IMAGES = 3  # operands, and likewise results, of the value's size: the staging buffers hold no more
@@ -40,10 +41,20 @@ class Region:
             if node._erased:
                 continue
             if axes and (split := reductions.split(node, self.members, axes)):
-                self.members |= dict.fromkeys(total.all_input_nodes[0] for total in split)
-                self.sums |= split
+                for total, summed in split.items():
+                    self._add_sum(total, summed)
             elif any(each in self.members for each in node.all_input_nodes):
                 self._admit(node)
+
+    def _add_sum(self, total: Node, axes: tuple[int, ...]) -> None:
+        terms = total.all_input_nodes[0]
+        self.members[terms] = None
+        for other, summed in self.sums.items():
+            if summed == axes and _uncast(other.all_input_nodes[0]) is _uncast(terms):  # two norms of one gradient
+                total.replace_all_uses_with(other)
+                total.graph.erase_node(total)
+                return
+        self.sums[total] = axes
 
     def _admit(self, node: Node) -> None:
         tensor, like = value(node), value(self.first)
@@ -86,28 +97,33 @@ class Region:
             self.earlier.add(node)
 
     def results(self) -> dict[Node, Any]:
-        """The members to store, then the sums. From these Inductor works out any other that it needs."""
-        gates: dict[Node, list[Node]] = {}  # through which every path from the value to a member leads
-        stored: dict[Node, None] = {}
-        covered: set[Node] = set()
+        """The members to store, then the sums. From these Inductor works out any other that it needs.
+
+        What must lie in memory is stored. For all the rest, one more is: the narrowest that they all follow from.
+        """
+        stored: set[Node] = set()
+        gates: dict[Node, set[Node]] = {}  # what every path to a member passes, of the paths that pass nothing stored
+        wanted = []
         for node in self.members:
-            parents = [each for each in node.all_input_nodes if each in self.members]
-            gates[node] = (
-                [each for each in gates[parents[0]] if all(each in gates[p] for p in parents)] if parents else []
-            )
-            gates[node].append(node)
-            if parents and all(parent in covered for parent in parents):
-                covered.add(node)
+            paths = [gates[each] for each in node.all_input_nodes if each in gates]
             outside = [user for user in node.users if user not in self.members and user not in self.sums]
             if any(map(reads_memory, outside)):
-                stored[node] = None
-            elif outside and node not in covered and not any(gate in stored for gate in gates[node]):
-                stored[min(reversed(gates[node]), key=lambda gate: value(gate).itemsize)] = None
-            if any(gate in stored for gate in gates[node]):
-                covered.add(node)
+                stored.add(node)
+            elif paths or node is self.first:
+                gates[node] = {node} | (set.intersection(*paths) if paths else set())
+                wanted += [gates[node]] if outside else []
+        if wanted:
+            common = [node for node in reversed(self.members) if all(node in each for each in wanted)]
+            stored.add(min(common, key=lambda node: value(node).itemsize))
         if len(stored) > _MAX_IMAGES or not (stored or self.sums):
-            stored = {self.first: None}
+            stored = {self.first}
         return {node: None for node in self.members if node in stored} | self.sums
+
+
+def _uncast(node: Node) -> Node:
+    """What a node only widens."""
+    widens = node.target is CAST and value(node).dtype == dtypes.widened(value(node.args[0]).dtype)
+    return _uncast(node.all_input_nodes[0]) if widens else node
 
 
 def _lie_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
