@@ -29,7 +29,7 @@ class Tangle(nn.Module):
     def __init__(self, seed):
         super().__init__()
         rng, self.steps = random.Random(seed), []
-        self.convs = nn.ModuleList(nn.Conv2d(8, 8, 3, padding=1, groups=rng.choice((1, 8))) for _ in range(4))
+        self.convs = nn.ModuleList(nn.Conv2d(8, 8, 3, padding=1, groups=rng.choice((1, 1, 8))) for _ in range(4))
         self.norms = nn.ModuleList([nn.BatchNorm2d(8), nn.GroupNorm(2, 8), nn.InstanceNorm2d(8, affine=True)])
         self.scale = nn.Parameter(torch.randn(8))
         for i in range(12):

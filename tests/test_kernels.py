@@ -10,6 +10,7 @@ import triton
 from problems import CALLS, FP8, Problem, assert_exact, draw, hooks, integers, last, scattered
 
 import convforge as cf
+from convforge.kernels.common import sums
 
 WIDE = (3, 20, 8, 24, 32, 64, 72, 96, 128, 192, 264)
 HOPPER_TYPES = (torch.float16, torch.float16, torch.bfloat16, torch.bfloat16, torch.float32, torch.int8, *FP8)
@@ -214,6 +215,29 @@ def test_hopper_stages_several_operands_and_results(seed):
         return (value, -value, value.clamp(min=0))[: 1 + seed % 3]
 
     run_some_candidate(problem, "hopper", seed, epilogue=cf.fuse(epilogue, *skips))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(400, 424))
+def test_hopper_sums_its_rows(seed):
+    problem = hopper_problem(seed, channels=(8, 24, 64, 96, 128, 264), calls=CALLS[:3])
+    letters = problem.options.get("layouts", ["NC"] * 3)[0 if problem.call == "conv_backward_data" else 2]
+    kept = [letters.find(letter) for letter in "GCK" + "N" * (seed % 3 == 0)]
+    axes = [axis for axis in range(len(problem.plan().output_shape)) if axis not in kept]
+
+    def epilogue(total):
+        value = (total.float() + 1).clamp(-20, 20)  # not zero outside the tensor
+        return value, value.sum(axes), (value * value).sum(axes)
+
+    run_some_candidate(problem, "hopper", seed, epilogue=epilogue)
+
+
+def test_very_many_slices_are_added_in_two_steps(device, monkeypatch):
+    monkeypatch.setattr(sums, "_LONG", 32)
+    x, w = last(integers((3, 4, 24, 20), torch.float16, device)), integers((4, 1, 3, 3), torch.float16, device)
+    problem = Problem("conv", (x, w), {"groups": 4, "epilogue": lambda y: y.sum((0, 2, 3))})
+    assert problem.plan(kernel="direct").steps.count("reduce") == 2
+    run_some_candidate(problem, "direct", 0)
 
 
 def families(plan):

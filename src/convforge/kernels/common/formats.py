@@ -7,6 +7,10 @@ tensor is passed as integers and converted here with bit operations.
 import triton
 import triton.language as tl
 
+from ...runtime.device import interpreting
+
+_INTERPRETED = tl.constexpr(interpreting())
+
 
 @triton.jit
 def clamp(value: tl.tensor, low: tl.constexpr, high: tl.constexpr) -> tl.tensor:
@@ -38,7 +42,7 @@ def round_to_grid(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if dtype == tl.float16:
         rounded = value.to(tl.float16).to(tl.float32)
     elif dtype == tl.bfloat16:
-        rounded = round_mantissa(value, 7)
+        rounded = round_mantissa(value, 7) if _INTERPRETED else value.to(tl.bfloat16).to(tl.float32)
     else:
         bits: tl.constexpr = 3 if dtype == tl.float8e4nv else 2
         smallest_normal: tl.constexpr = 2.0**-6 if dtype == tl.float8e4nv else 2.0**-14

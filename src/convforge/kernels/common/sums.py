@@ -16,6 +16,8 @@ from ..family import Recipe, cdiv, next_power_of_2
 from . import arguments, axes
 from .access import Hook, Target, View, await_inputs, finish, load, unravel
 
+_LONG = 8192  # slices that take one program longer than a second launch does
+
 
 @triton.jit
 def add_slices(
@@ -67,6 +69,17 @@ def add_up(recipe: Recipe, partial: Strided, slices: int, order: Sequence[int], 
         recipe.steps.append(Launch("reduce", add_slices, cdiv(size, block), args, {"num_warps": 8}))
 
 
+def _copy_to(total: Strided) -> ElementwiseProblem:
+    return ElementwiseProblem(total.sizes, Fused(Expression.identity(total.dtype)), (Result(total),))
+
+
+def _side_by_side(slices: int, size: int, processors: int) -> int:
+    """Few sums of very many slices would keep few processors busy. So many slices are then first taken as one."""
+    if slices < _LONG or size >= 16 * processors:
+        return 1
+    return next(ways for ways in range(min(slices // 16, _LONG // 4), 0, -1) if slices % ways == 0)
+
+
 @dataclass(frozen=True)
 class Tiling:
     """Which axes run along the two sides of a kernel's tile, and how many tiles cover each axis."""
@@ -105,5 +118,8 @@ def routed(
         targets.append(arguments.target(tensor, recipe.device, vector_axis, folds))
     yield tuple(targets)
     for partial, slices, order, total in pending:
-        copy = ElementwiseProblem(total.sizes, Fused(Expression.identity(total.dtype)), (Result(total),))
-        add_up(recipe, partial, slices, order, copy)
+        if (ways := _side_by_side(slices, size := math.prod(total.sizes), recipe.device.processors)) > 1:
+            fewer = recipe.scratch(total.dtype, (ways * size,), (0,))
+            add_up(recipe, partial, slices // ways, (0,), _copy_to(fewer))
+            partial, slices = fewer, ways
+        add_up(recipe, partial, slices, order, _copy_to(total))

@@ -94,11 +94,13 @@ def _deliver(
     job: Job, totals: tl.tuple, origin: tl.tuple, blocks: tl.tuple, live: tl.tensor, RESULTS: tl.tuple
 ) -> None:
     """A sum over the patched axes leaves as one value for the patch."""
-    sums = ()
+    sums, patch = (), ()
+    for j in tl.static_range(len(totals)):  # before any store, past which no load could move or be shared
+        index, inside = _near(origin, RESULTS[j], job.results)
+        patch += (evaluate(job.epilogue, (totals[j],), index, (live,) + inside[1:], None),)
     for j in tl.static_range(len(totals)):
         index, inside = _near(origin, RESULTS[j], job.results)
-        inside = (live,) + inside[1:]
-        values, added = evaluate(job.epilogue, (totals[j],), index, inside, None), ()
+        inside, values, added = (live,) + inside[1:], patch[j], ()
         for r in tl.static_range(len(job.targets)):
             if job.targets[r].fold_rows:
                 added += (tl.where(all_inside(inside), values[r], 0) + (sums[r] if j > 0 else 0),)

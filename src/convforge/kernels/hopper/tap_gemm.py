@@ -14,10 +14,11 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ...runtime.gluon import as_box, sync_warps, widened
 from ..common import taps
-from ..common.access import Hook, evaluate, store
+from ..common.access import Hook, View, address, all_inside, evaluate, store
 from ..common.formats import encode
 from ..common.terms import repaired
 from . import pipeline
+from .column_sums import column_sums
 from .pipeline import Config, Ring, Stages
 
 
@@ -136,6 +137,14 @@ def _begin(job: TapJob, tile: taps.Tile, own: Staging, C: Config) -> None:
 
 
 @gluon.jit
+def _store_sums(job: TapJob, view: View, total: gl.tensor, tile: gl.tuple, C: Config) -> None:
+    layout: gl.constexpr = total.type.layout
+    columns = tile[2] * C.slice_width + gl.arange(0, C.slice_width, gl.SliceLayout(0, layout))[None, :]
+    pointer = address(view, tile[:2] + (columns,) + tile[3:], [True for _ in tile])[0]
+    gl.store(pointer, total, columns < job.width)
+
+
+@gluon.jit
 def _finish_slice(job: TapJob, tile: taps.Tile, value: gl.tensor, i: gl.constexpr, own: Staging, C: Config) -> None:
     layout: gl.constexpr = value.type.layout
     number = tile.column * (C.n // C.slice_width) + i
@@ -153,6 +162,9 @@ def _finish_slice(job: TapJob, tile: taps.Tile, value: gl.tensor, i: gl.constexp
             whole = encode(gl.broadcast(results[r], value)[0], own.buffers.dtype, own.buffers.dtype)
             own.buffers.index(len(leaving) * job.staged + i % job.staged).store(whole)
             leaving += (whole,)
+        elif job.targets[r].fold_rows and not job.targets[r].fold_columns and results[r].dtype == gl.float32:
+            total = column_sums(gl.broadcast(results[r], value)[0], all_inside(inside[:2] + inside[3:]))
+            _store_sums(job, job.targets[r].view, total, numbers, C)
         else:
             store(job.targets[r], results[r], index, inside, numbers)
 

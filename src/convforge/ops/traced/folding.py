@@ -1,20 +1,22 @@
 """A pass of Inductor's that folds the code after each `call` into its kernel. It touches no other graph."""
 
 import operator
+from typing import Any, NamedTuple
 
 import torch
 from torch._inductor.fx_passes.post_grad import pass_patterns
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 from torch._inductor.virtualized import V
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from ...problem import dtypes
-from ...problem.geometry import Direction, Operation, resolve_with_order
+from ...problem.geometry import Operation, Role, resolve_with_order
 from ...problem.layout import Layout, channels_last_order, parse_pool_layout
 from ...problem.pool import result_order
+from ...signatures import Request
 from . import arranging, reductions
 from .ahead import compile_ahead
-from .nodes import erase_unused, insert, replace, value
+from .nodes import erase_unused, hint, insert, value
 from .operators import CALL, FUSED
 from .region import Region
 from .spec import Spec
@@ -32,23 +34,32 @@ def register() -> None:
 
 def fold(graph: Graph) -> None:
     calls = graph.find_nodes(op="call_function", target=CALL)
-    rearranged = len(calls) >= _LEAST_CALLS and arranging.free_strides(graph)
+    rearranging = len(calls) >= _LEAST_CALLS and arranging.free_strides(graph)
     with V.fake_mode:
         for call in calls:
             if not call._erased:
-                _fold_call(call, rearranged)
+                _fold_call(call, rearranging)
     compile_ahead(graph.find_nodes(op="call_function", target=FUSED))
 
 
-def _result(spec: Spec, tensors: list[torch.Tensor]) -> tuple[Layout, tuple[int, ...], Direction | None]:
-    """Its axes, their order in memory, and the direction of a convolution."""
-    request = spec.request()
+class _Result(NamedTuple):
+    layout: Layout
+    order: tuple[int, ...]  # of its axes in memory, as traced
+    factors: int
+    is_image: bool = True
+    axes: reductions.Axes | None = None  # if sums over them are cheaper in the kernel than in a pass of their own
+
+
+def _result(request: Request, tensors: list[torch.Tensor]) -> _Result:
     if not isinstance(request.operation, Operation):
         layout = parse_pool_layout(request.options.layout, "x", tensors[0].shape)
-        return layout, result_order(request.options, tensors[-1]), None
-    direction = request.operation.direction
+        return _Result(layout, result_order(request.options, tensors[-1]), 1)
     geometry, order = resolve_with_order(request.operation, tensors[0], tensors[1], request.options)
-    return geometry.layouts[direction.value[2]], order, direction
+    layout = geometry.layouts[role := request.operation.direction.value[2]]
+    axis_of = layout.letters.index
+    axes = reductions.Axes(axis_of(layout.canonical[1]), tuple(sorted(map(axis_of, layout.canonical[3:]))))
+    depthwise = hint(geometry.groups) > 1 and hint(geometry.channels * geometry.filters) < 16  # its tiles are tiny
+    return _Result(layout, order, 2, role != Role.W, None if depthwise or role == Role.W else axes)
 
 
 def _is_exact(result: torch.Tensor, tensors: list[torch.Tensor]) -> bool:
@@ -58,43 +69,44 @@ def _is_exact(result: torch.Tensor, tensors: list[torch.Tensor]) -> bool:
     return result.dtype == torch.int32 and not any(tensor.is_floating_point() for tensor in tensors)
 
 
-def _fold_call(call: Node, rearranged: bool) -> None:
-    text, tensors, numbers = call.args  # type: ignore[misc]
-    examples, traced = map_arg(tensors, value), Spec.decoded(text, map_arg(numbers, value))  # type: ignore[arg-type]
+def _items(call: Node) -> list[Node]:
+    """Exactly one node for each result, straight after the call."""
+    following = call.next
+    items = [insert(following, operator.getitem, call, i) for i in range(len(value(call)))]
+    for user in [user for user in call.users if user not in items]:
+        user.replace_all_uses_with(items[user.args[1]])  # type: ignore[index]
+        call.graph.erase_node(user)
+    return items
+
+
+def _fold_call(call: Any, rearranging: bool) -> None:
+    text, tensors, numbers = call.args
+    examples, traced = [*map(value, tensors)], Spec.decoded(text, [*map(value, numbers)])
     if "buffer" in traced.options:  # such indices depend on the strides
         return
-    layout, order, direction = _result(traced, examples)
-    items = [insert(call.next, operator.getitem, call, i) for i in reversed(range(len(value(call))))][::-1]
-    for user in [user for user in call.users if user not in items]:
-        replace(user, items[user.args[1]])  # type: ignore[index]
-    first, extras, result = items[0], items[1:], value(items[0])
+    result, (first, *extras) = _result(traced.request(), examples), _items(call)
+    rearranging &= result.layout.letters == result.layout.canonical[1:]  # named axes lie as the caller named them
+    moved = rearranging and result.is_image and value(first).shape[1] >= arranging.LEAST_CHANNELS
 
-    is_image = direction is not Direction.BACKWARD_WEIGHT
-    rearranged &= layout.letters == layout.canonical[1:]
-    moved = rearranged and is_image and result.shape[1] >= arranging.LEAST_CHANNELS
     region = Region(call, first, keeps_strides=not moved)
-    if _is_exact(result, examples):
-        axis_of = layout.letters.index
-        axes = reductions.Axes(axis_of(layout.canonical[1]), tuple(sorted(map(axis_of, layout.canonical[3:]))))
-        region.grow(axes if direction and is_image else None)
+    if _is_exact(value(first), examples):
+        region.grow(result.axes)
     results = region.results()
     script, operands = transcribe(first, region.leaves, results)
     for operand in operands:
         region.hoist(operand)
 
-    keeps_taps = traced.keeps_taps and bool(extras[-1].users)
-    spec = Spec.decoded(text, numbers)._replace(  # type: ignore[arg-type]
-        order=channels_last_order(result.dim()) if moved else order,
+    spec = Spec.decoded(text, numbers)._replace(
+        order=channels_last_order(value(first).dim()) if moved else result.order,
         types=tuple(value(node).dtype for node in results),
-        keeps_taps=keeps_taps,
+        keeps_taps=traced.keeps_taps and bool(extras[-1].users),
         script=None if list(results) == [first] else script,
     )
     text, numbers = spec.encoded()
-    fused = insert(call, FUSED, text, [*tensors, *operands], numbers)
-    made = [insert(call, operator.getitem, fused, i) for i in range(len(value(fused)))]
-    for old, new in zip((*results, *extras), made, strict=False):
-        old.replace_all_uses_with(new)
-    for old in (*results, *items):
+    fused: Any = insert(call, FUSED, text, [*tensors, *operands], numbers)
+    for i, old in enumerate([*results, *extras][: len(value(fused))]):
+        old.replace_all_uses_with(insert(call, operator.getitem, fused, i))
+    for old in (*results, first, *extras):
         erase_unused(old)
-    for slot in range(2 if direction else 1) if rearranged else ():
-        arranging.write_channels_last(fused.args[1][slot])  # type: ignore[index]
+    for slot in range(result.factors * rearranging):
+        arranging.write_channels_last(fused.args[1][slot])

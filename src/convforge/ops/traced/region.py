@@ -26,6 +26,7 @@ class Region:
         self.call, self.first, self.keeps_strides = call, first, keeps_strides
         self.members: dict[Node, None] = {first: None}
         self.leaves: set[Node] = set()
+        self.repeating: set[Node] = set()  # members for which an image is read to work out an operand
         self.sums: dict[Node, tuple[int, ...]] = {}
         self.earlier: set[Node] = set()
         for node in call.graph.nodes:
@@ -62,11 +63,14 @@ class Region:
             return
         if self.keeps_strides and not _lie_alike(tensor, like):
             return
-        leaves = set(self.leaves)
+        own: set[Node] = set()
         sides = [each for each in node.all_input_nodes if each not in self.members]
-        if all(self._reach(side, leaves, _MAX_DEPTH) for side in sides):
-            if len(leaves) <= _MAX_LEAVES and sum(map(self._is_image, leaves)) <= _MAX_IMAGES:
-                self.members[node], self.leaves = None, leaves
+        if not all(self._reach(side, own, _MAX_DEPTH) for side in sides):
+            return
+        if len(leaves := self.leaves | own) <= _MAX_LEAVES and sum(map(self._is_image, leaves)) <= _MAX_IMAGES:
+            self.members[node], self.leaves = None, leaves
+            if any(map(self._is_image, own.difference(sides))) or self.repeating.intersection(node.all_input_nodes):
+                self.repeating.add(node)
 
     def _is_image(self, node: Node) -> bool:
         return 2 * elements(value(viewed(node))) > elements(value(self.first))
@@ -113,7 +117,8 @@ class Region:
                 gates[node] = {node} | (set.intersection(*paths) if paths else set())
                 wanted += [gates[node]] if outside else []
         if wanted:
-            common = [node for node in reversed(self.members) if all(node in each for each in wanted)]
+            idle = set() if self.sums else self.repeating  # Inductor's kernel would read the same images again
+            common = [node for node in reversed(self.members) if all(node in each - idle for each in wanted)]
             stored.add(min(common, key=lambda node: value(node).itemsize))
         if len(stored) > _MAX_IMAGES or not (stored or self.sums):
             stored = {self.first}
