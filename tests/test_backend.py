@@ -150,6 +150,25 @@ def test_strides_are_kept_where_the_graph_reads_them(sliced, fastest):
     torch.testing.assert_close(torch.compile(fn, backend=cf.nn.backend)(*tensors), fn(*tensors), check_stride=True)
 
 
+def test_a_result_has_the_strides_that_pytorch_s_had(cpu):
+    def fn(x, w):
+        return F.conv3d(x, w).view(2, -1)
+
+    tensors = [last(torch.randn(shape, dtype=torch.float64)) for shape in ((2, 4, 3, 3, 3), (4, 4, 2, 2, 2))]
+    assert not cf.conv(*tensors).is_contiguous()
+    torch.testing.assert_close(torch.compile(fn, backend=folded(), fullgraph=True)(*tensors), fn(*tensors))
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_batch_that_depends_on_the_data(cpu):
+    def fn(x, w):
+        return cf.max_pool(cf.conv(x[x[:, 0, 0, 0] > 0], w).relu(), 2)
+
+    compiled, w = torch.compile(fn, backend=folded(), fullgraph=True), torch.randn(8, 4, 3, 3)
+    for x in (last(torch.randn(9, 4, 6, 6)), last(torch.zeros(9, 4, 6, 6))):
+        torch.testing.assert_close(compiled(x, w), fn(x, w))
+
+
 def test_a_constant_channel_normalises_to_zero(cpu):
     """Statistics taken before the rounding would miss the stored value by more than eps allows."""
     conv = nn.Conv2d(1, 8, 1).bfloat16()

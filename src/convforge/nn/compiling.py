@@ -23,7 +23,7 @@ for _rank in (1, 2, 3):
 
 
 def _is_ours(node: torch.fx.Node) -> bool:
-    """Complex and integer tensors, subclasses such as DTensor, and other devices stay PyTorch's."""
+    """Complex, integer and empty tensors, subclasses such as DTensor, and other devices stay PyTorch's."""
     examples = (each.meta.get("example_value") for each in (node, *node.all_input_nodes))
     tensors = [each for each in examples if isinstance(each, torch.Tensor)]
     return node.target in _SWAPS and all(
@@ -31,17 +31,33 @@ def _is_ours(node: torch.fx.Node) -> bool:
         and tensor.dtype in dtypes.FLOATING
         and tensor.device.type in ("cpu", "cuda")
         and tensor.layout is torch.strided
+        and not any(isinstance(size, int) and size == 0 for size in tensor.shape)
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
         for tensor in tensors
     )
+
+
+def in_order(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
+    """The model's views were traced on the strides of PyTorch's result, which in a few cases are not ours."""
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(tensor.dim())])
+
+
+def _swap(node: torch.fx.Node) -> None:
+    node.target, more = _SWAPS[node.target]
+    node.kwargs = {**node.kwargs, **more}
+    if isinstance(example := node.meta["example_value"], torch.Tensor):
+        with node.graph.inserting_after(node):
+            ordered = node.graph.call_function(in_order, (node, example.dim_order()))
+        node.replace_all_uses_with(ordered, lambda user: user is not ordered, propagate_meta=True)
 
 
 def swap_calls(module: torch.fx.GraphModule) -> None:
     """In Dynamo's graph, and in those that it holds for checkpoints and branches."""
     for part in (each for each in module.modules() if isinstance(each, torch.fx.GraphModule)):
         for node in filter(_is_ours, part.graph.nodes):
-            node.target, more = _SWAPS[node.target]
-            node.kwargs = {**node.kwargs, **more}
+            _swap(node)
         part.recompile()
 
 
@@ -62,6 +78,7 @@ def backend(
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
     if report is not None:
         inductor.config["post_grad_custom_post_pass"] = Report(report)
-    cacheable = {f"{function.__module__}.{function.__name__}": __version__ for function, _ in _SWAPS.values()}
+    functions = (in_order, *(function for function, _ in _SWAPS.values()))
+    cacheable = {f"{function.__module__}.{function.__name__}": __version__ for function in functions}
     inductor.config["unsafe_marked_cacheable_functions"] = config.unsafe_marked_cacheable_functions | cacheable
     return inductor(module, inputs)

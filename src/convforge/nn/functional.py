@@ -70,7 +70,7 @@ def max_pool(
 
 
 def max_pool_with_indices(input: torch.Tensor, *args: Any, return_indices: bool = True, **kwargs: Any) -> Any:
-    return max_pool(input, *args[:5], **kwargs, return_indices=True)
+    return max_pool(input, *args[:5], **kwargs | {"return_indices": True})
 
 
 def avg_pool(

@@ -25,7 +25,7 @@ class Layout:
         if len(lengths) != len(self.letters):
             raise ValueError(f"{argument} has shape {lengths}; expected {len(self.letters)} axes, {self.letters}")
         for letter, length in zip(self.letters, lengths, strict=True):
-            if length == 0 and not (batched and letter == "N"):
+            if not (batched and letter == "N") and length == 0:
                 raise ValueError(f"{argument} has shape {lengths}; axis {letter} is empty, and only the batch may be")
         return lengths
 
@@ -143,7 +143,8 @@ def looks_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
         return False
     least = 0
     for axis in reversed(channels_last_order(len(shape))):
-        if shape[axis] == 0 or strides[axis] < least or (axis == 0 and least == strides[1]):
+        empty = isinstance(shape[axis], int) and shape[axis] == 0  # a symbolic size may have no value to compare
+        if empty or strides[axis] < least or (axis == 0 and least == strides[1]):
             return False
         least = strides[axis] * shape[axis]
     return True

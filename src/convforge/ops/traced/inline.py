@@ -107,7 +107,7 @@ def run(request: Request) -> Any:
             value = tensors[i].to(dtypes.accumulator(tensors[i].dtype))
             tensors[i] = narrow(_Applied(prologue, first.device, value).values[0], tensors[i].dtype)
 
-    outs = request.out if isinstance(request.out, tuple | list) else [] if request.out is None else [request.out]
+    outs: Any = request.out if isinstance(request.out, tuple | list) else [] if request.out is None else [request.out]
     default, wide, indexed = dtypes.default_result(first.dtype), dtypes.accumulator(first.dtype), False
     if isinstance(request.operation, Pooling):
         default, wide = first.dtype, request.operation.accumulator(first.dtype)

@@ -10,7 +10,7 @@ from ...fusion.binding import Fusion
 from ...problem import dtypes, indices, outputs
 from ...problem.geometry import Operation, Resolved, resolve_with_order
 from ...problem.pool import Pooling, resolve_pool, result_order
-from ...problem.strided import VECTOR_BYTES, dense_strides
+from ...problem.strided import VECTOR_BYTES
 from ...signatures import Request
 from .. import gradients
 from ..call import Call
@@ -51,7 +51,7 @@ _calls: dict[Hashable, Call] = {}
 def _launch(text: str, tensors: list[torch.Tensor], numbers: list[int]) -> list[torch.Tensor]:
     """A script captures nothing, so its text makes a cheaper key than `look_up`'s. A light model waits for this."""
     first = tensors[0]
-    parts = [text, *numbers, first.dtype is torch.float32 and dtypes.resolve_precision(None, first.device)]
+    parts: list[Any] = [text, *numbers, first.dtype is torch.float32 and dtypes.resolve_precision(None, first.device)]
     for t in tensors:
         parts += (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES)
     if (call := _calls.get(key := tuple(parts))) is None:
@@ -92,7 +92,7 @@ def _foresee(text: str, tensors: list[torch.Tensor], numbers: list[int]) -> list
     def result(dtype: torch.dtype, summed: Sequence[int] | None = None) -> torch.Tensor:
         if summed:
             return own[0].new_empty([size for axis, size in enumerate(shape) if axis not in summed], dtype=dtype)
-        return own[0].new_empty_strided(shape, dense_strides(shape, order), dtype=dtype)
+        return torch.empty_permuted(shape, order, dtype=dtype, device=own[0].device)
 
     return [*(result(dtype, axes) for dtype, (_, axes) in zip(spec.types, members, strict=True)), *map(result, extras)]
 

@@ -52,7 +52,7 @@ def split(node: Node, members: Collection[Node], axes: Axes) -> dict[Node, tuple
     source = read.args[0] if read.target is aten.reshape.default else read
     if source not in members or not value(source).is_floating_point() or not elements(value(source)):
         return {}
-    dims = tuple(sorted(dim % value(read).dim() for dim in node.args[1]))  # type: ignore[operator, union-attr]
+    dims = tuple(sorted(dim % value(read).dim() for dim in node.args[1]))  # type: ignore[union-attr]
     result = value(node)[0] if node.target is _VAR_MEAN else value(node)
     first = _first_axes(value(source), value(read), dims, axes)
     if first is None or dtypes.widened(result.dtype) != dtypes.widened(value(source).dtype):

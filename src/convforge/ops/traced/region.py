@@ -28,11 +28,9 @@ class Region:
         self.leaves: set[Node] = set()
         self.repeating: set[Node] = set()  # members for which an image is read to work out an operand
         self.sums: dict[Node, tuple[int, ...]] = {}
-        self.earlier: set[Node] = set()
-        for node in call.graph.nodes:
-            if node is call:
-                break
-            self.earlier.add(node)
+        self.earlier = set(itertools.takewhile(lambda node: node is not call, call.graph.nodes))
+        self._found: dict[Node, set[Node] | None] = {}
+        self._movable: set[Node] = set()
 
     def grow(self, axes: reductions.Axes | None) -> None:
         """With `axes`, sums over them are taken too."""
@@ -63,9 +61,8 @@ class Region:
             return
         if self.keeps_strides and not _lie_alike(tensor, like):
             return
-        own: set[Node] = set()
         sides = [each for each in node.all_input_nodes if each not in self.members]
-        if not all(self._reach(side, own, _MAX_DEPTH) for side in sides):
+        if (own := self._leaves_of(sides, _MAX_DEPTH)) is None:
             return
         if len(leaves := self.leaves | own) <= _MAX_LEAVES and sum(map(self._is_image, leaves)) <= _MAX_IMAGES:
             self.members[node], self.leaves = None, leaves
@@ -75,22 +72,31 @@ class Region:
     def _is_image(self, node: Node) -> bool:
         return 2 * elements(value(viewed(node))) > elements(value(self.first))
 
-    def _reach(self, node: Node, leaves: set[Node], depth: int) -> bool:
-        """Add what an operand is made from. A large one is worked out again, rather than stored for our sake."""
-        if not in_memory(node) or node.target is aten.unsqueeze.default:
-            if node.target is aten.unsqueeze.default or is_element_wise(node, value(self.first).device):
-                return depth > 0 and all(self._reach(each, leaves, depth - 1) for each in node.all_input_nodes)
-            if self._is_image(node):
-                return False
-        leaves.add(node)
-        return self._can_precede(node, depth)
+    def _find_leaves(self, node: Node, depth: int) -> set[Node] | None:
+        """What an operand is made from, if that can be had. A large one is worked out again, not stored for us."""
+        stored = in_memory(node)
+        if node.target is aten.unsqueeze.default or (not stored and is_element_wise(node, value(self.first).device)):
+            return self._leaves_of(node.all_input_nodes, depth - 1)
+        return {node} if (stored or not self._is_image(node)) and self._can_precede(node, depth) else None
+
+    def _leaves_of(self, nodes: list[Node], depth: int) -> set[Node] | None:
+        leaves: set[Node] = set()
+        for node in nodes:
+            if node not in self._found:
+                self._found[node] = self._find_leaves(node, depth) if depth else None
+            if (own := self._found[node]) is None:
+                return None
+            leaves |= own
+        return leaves
 
     def _can_precede(self, node: Node, depth: int) -> bool:
-        if node in self.earlier:
-            return True
-        movable = node.op == "get_attr" or node.target is operator.getitem or is_view(node)
-        movable |= isinstance(value(node), torch.SymInt) or is_element_wise(node, value(self.first).device)
-        return movable and depth > 0 and all(self._can_precede(each, depth - 1) for each in node.all_input_nodes)
+        if node not in self.earlier and node not in self._movable:
+            cheap = node.op == "get_attr" or node.target is operator.getitem or is_view(node)
+            cheap |= isinstance(value(node), torch.SymInt) or is_element_wise(node, value(self.first).device)
+            if not (cheap and depth and all(self._can_precede(each, depth - 1) for each in node.all_input_nodes)):
+                return False
+            self._movable.add(node)
+        return True
 
     def hoist(self, node: Node) -> None:
         """Move a leaf ahead of the call."""

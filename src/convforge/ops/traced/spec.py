@@ -67,7 +67,7 @@ class Spec(NamedTuple):
         options: Any
         if self.resolved:
             *sizes, window, layouts = self.options
-            parts = (*sizes, tuple(Axis(*each) for each in window), tuple(Layout(*each) for each in layouts))
+            parts: Any = (*sizes, tuple(Axis(*each) for each in window), tuple(Layout(*each) for each in layouts))
             options = Resolved(Geometry(*parts), self.order)
         else:
             options = (Options if isinstance(operation, Operation) else PoolOptions)(*self.options)
