@@ -128,9 +128,11 @@ class Contestant:
             found["gradient_error"] = error(_gradients(self.model), "gradients")
         del y
         found["losses"] = [self.step().item() for _ in range(_CURVE_STEPS * self.training)]
+        self.optimizer.zero_grad()
         torch.cuda.reset_peak_memory_stats()
+        resting = torch.cuda.memory_allocated()
         self.step()
-        found["memory"] = torch.cuda.max_memory_allocated()
+        found["memory"] = torch.cuda.max_memory_allocated() - resting  # beyond the weights, batch and momentum
         self.rest()
         return found
 

@@ -38,11 +38,13 @@ def main(file: Annotated[Path, typer.Argument()] = DEFAULT_LIST, processes: int 
     layers = [Layer(case, direction) for case, direction in itertools.product(read_cases(file), DIRECTIONS)]
     with multiprocessing.get_context("fork").Pool(processes, maxtasksperchild=1) as pool:
         starts, times = zip(*pool.map(first_call, layers, chunksize=1), strict=True)
-    slow = sorted((pair for pair in zip(times, layers, strict=True) if pair[0] >= 3), key=lambda pair: -pair[0])
-    for seconds, layer in slow:
-        print(f"{seconds:.2f} s  {layer.case.name} {layer.direction}")
-    print(f"The median is {statistics.median(times):.2f} s; {len(slow)} of {len(times)} take 3 s or more.")
-    print(f"Before that, a process's very first call took {statistics.median(starts):.2f} s.")
+    totals = [start + own for start, own in zip(starts, times, strict=True)]
+    for total, layer in sorted(zip(totals, layers, strict=True), key=lambda pair: -pair[0]):
+        if total >= 3:
+            print(f"{total:.2f} s  {layer.case.name} {layer.direction}")
+    for label, each in (("A layer's first call", times), ("With Triton's start, once a process", totals)):
+        slow = sum(seconds >= 3 for seconds in each)
+        print(f"{label}: median {statistics.median(each):.2f} s, at most {max(each):.2f} s; {slow} take 3 s or more.")
 
 
 if __name__ == "__main__":

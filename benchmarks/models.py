@@ -1,9 +1,10 @@
 """Whole models beside PyTorch: speed, peak memory, error against float64, and a short training run.
 
-Every contestant has a process of its own. They compile together, and then use the GPU one at a time,
-since cuDNN and Inductor choose their kernels by timing them.
+Contestants compile together, in processes of their own. They then use the GPU one at a time, since cuDNN
+and Inductor choose their kernels by timing them.
 """
 
+import functools
 import json
 import multiprocessing
 import statistics
@@ -18,25 +19,31 @@ from networks import NETWORKS
 from rich.console import Console
 from rich.table import Table
 
-_own: list[Contestant] = []  # of a worker
+_own: dict[Entry, Contestant] = {}  # of a process
 
 
 def _enter(entry: Entry) -> None:
-    _own.append(Contestant(entry))
+    _own[entry] = Contestant(entry)
 
 
-def _ask(method: Any, *args: Any) -> Any:
-    return method(_own[0], *args)
+def _ask(entry: Entry, method: Any, *args: Any) -> Any:
+    return method(_own[entry], *args)
+
+
+@functools.cache
+def _process(network: str, ours: bool, trains: bool) -> ProcessPoolExecutor:
+    """The two contests of training share one, and so the results of cuDNN's search."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 class Worker:
     def __init__(self, entry: Entry) -> None:
-        self.entry, self.pool = entry, ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.entry, self.pool = entry, _process(entry.network, entry.ours, entry.contest != "inference")
         self.compiled = self.pool.submit(_enter, entry)
         self.found: dict[str, Any] = {}
 
     def ask(self, method: Any, *args: Any) -> Future:
-        return self.pool.submit(_ask, method, *args)
+        return self.pool.submit(_ask, self.entry, method, *args)
 
 
 def warm_up(workers: list[Worker], folder: Path) -> None:

@@ -25,7 +25,7 @@ _MAX_FP8_ACCUMULATORS = 96
 _MAX_RUN = 8
 _RAGGED_IMAGE_SHARE = 0.5  # of the cost of a ragged row of the filter, which every processor reads at once
 _SPLIT_SECTOR = 4  # ragged rows that cost as much as one of a filter whose rows share sectors
-_UNSTAGED_BYTES = 16  # through TMA, that cost as much as an element which the threads move themselves
+_UNSTAGED_BYTES = 28  # through TMA, that cost as much as an element which the threads move themselves
 _SWIZZLE_ROWS = 8  # a matrix must start on a whole swizzle pattern
 
 

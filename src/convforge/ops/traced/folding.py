@@ -4,6 +4,7 @@ import operator
 from typing import Any, NamedTuple
 
 import torch
+from torch._inductor import lowering
 from torch._inductor.fx_passes.post_grad import pass_patterns
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 from torch._inductor.virtualized import V
@@ -17,7 +18,7 @@ from ...signatures import Request
 from . import arranging, reductions
 from .ahead import compile_ahead
 from .nodes import erase_unused, hint, insert, value
-from .operators import CALL, FUSED
+from .operators import CALL, FUSED, UNDISPATCHED
 from .region import Region
 from .spec import Spec
 from .transcript import transcribe
@@ -30,6 +31,16 @@ def register() -> None:
     register_graph_pattern(CallFunctionVarArgs(CALL), pass_dict=pass_patterns[0])(
         lambda match, *args, **kwargs: fold(match.graph)
     )
+    lowering.add_needs_realized_inputs(FUSED)
+    lowering.register_lowering(FUSED, type_promotion_kind=None)(_lower)
+
+
+def _lower(*args: Any) -> Any:
+    """The generated code goes round the dispatcher, which would add half to the host's time for a call."""
+    results = lowering.fallback_handler(FUSED, add_to_fallback_set=False)(*args)
+    kernel: Any = next(each for each in reversed(V.graph.operations) if getattr(each, "op_overload", None) is FUSED)
+    kernel.python_kernel_name = UNDISPATCHED
+    return results
 
 
 def fold(graph: Graph) -> None:

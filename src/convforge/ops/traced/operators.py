@@ -23,6 +23,7 @@ _SCHEMA = "(str spec, Tensor[] tensors, SymInt[] numbers) -> Tensor[]"
 _library.define("call" + _SCHEMA, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
 _library.define("fused" + _SCHEMA, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
 CALL, FUSED = torch.ops.convforge.call.default, torch.ops.convforge.fused.default
+UNDISPATCHED = "torch.ops.convforge.fused.launch"  # a name that Inductor's generated code can reach
 
 
 def apply(request: Request, dtype: torch.dtype) -> list[torch.Tensor]:
@@ -141,4 +142,5 @@ for _name in ("call", "fused"):
     _library.impl(_name, _launch, "CompositeExplicitAutograd")
     torch.library.register_fake(f"convforge::{_name}", _foresee, lib=_library)
 _library.impl("fused", torch.library.fallthrough_kernel, "Autograd")
+torch.ops.convforge.fused.launch = _launch  # type: ignore[attr-defined]
 torch.library.register_autograd("convforge::call", _differentiate, setup_context=_remember, lib=_library)
