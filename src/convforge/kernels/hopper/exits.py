@@ -8,6 +8,7 @@ from . import maps, tiles
 from .tiles import Shape
 
 _SHORT_SUM = 640
+_MAX_SETS = 4  # a tensor map takes 200 of the 4,096 bytes of a kernel's arguments
 _STAGING_BYTES = 32 << 10  # for each consumer; more would cost the largest tiles their fourth stage
 
 
@@ -45,9 +46,9 @@ def exit_for(problem: ConvProblem, shape: Shape, ring_bytes: int, shared_bytes: 
     count, slice_bytes = shape.n // width, shape.m * width * dtype.itemsize * shape.consumers
     room, wanted = tiles.spare_bytes(shared_bytes, ring_bytes) // slice_bytes, len(results) + len(residuals)
     if residuals and room >= count:  # a residual is sent for whole, before the multiplies
-        sets = min(max(len(results), len(residuals)), room // count)
+        sets = min(max(len(results), len(residuals)), room // count, _MAX_SETS)
     else:
-        sets, residuals = max(min(len(results), room), 1), ()
+        sets, residuals = max(min(len(results), room, _MAX_SETS), 1), ()
         count = min(max(min(_STAGING_BYTES * shape.consumers // slice_bytes, room) // sets, 1), count)
     results, residuals = results[:sets], residuals[:sets]
     return Exit(width, results, residuals, count, sets * count * slice_bytes, wanted - len(results) - len(residuals))
