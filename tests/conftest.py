@@ -74,6 +74,7 @@ def command(monkeypatch):
 @pytest.fixture
 def invoke(cpu, command, monkeypatch):
     """The same on the CPU back end."""
+    torch.backends.cudnn.version()  # its first call fails if it sees a GPU, and then counts none
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     return command
 
