@@ -92,7 +92,11 @@ def _is_pure(module: str | None, name: str) -> bool:
 def _value(value: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
     kind: Any = type(value)
     if kind is types.FunctionType or kind is types.BuiltinFunctionType or kind is type:
-        if _is_pure(value.__module__, value.__name__):
+        if kind is types.FunctionType:  # `functools.wraps` lends a function another's module, and a closure is state
+            home = None if value.__closure__ else value.__globals__.get("__name__")
+        else:
+            home = value.__module__
+        if _is_pure(home, value.__name__):
             return value
         if kind is not types.FunctionType or depth == _MAX_DEPTH:
             raise _Opaque
@@ -101,12 +105,12 @@ def _value(value: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
         return value.hex()  # equality would merge the zeros and split NaN
     if kind in _PLAIN or isinstance(value, Fixed | enum.Enum):
         return kind, value
+    if depth == _MAX_DEPTH:
+        raise _Opaque
     if isinstance(value, torch.Tensor):
         position = next((i for i, tensor in enumerate(tensors) if tensor is value), len(tensors))
         tensors[position : position + 1] = [value]
-        return torch.Tensor, position
-    if depth == _MAX_DEPTH:
-        raise _Opaque
+        return torch.Tensor, position, _value(vars(value), tensors, depth + 1) if vars(value) else None
     if kind is types.MethodDescriptorType and value.__objclass__ is torch._C.TensorBase:
         return value
     if kind is types.MethodType and type(value.__func__) is types.FunctionType:

@@ -17,6 +17,8 @@ from ..problem import dtypes
 from .lowering import PREDICATES, RULES, convert
 from .terms import Term, apply, literal, map_inputs
 
+MAX_RANK = 32  # NumPy's, which broadcasts the shapes
+
 _FILLS = {"zeros_like": 0, "ones_like": 1, "empty_like": 0, "new_zeros": 0, "new_ones": 1}
 _VIEWS = (
     *("view", "_unsafe_view", "expand", "squeeze", "unsqueeze", "permute", "transpose", "t", "alias"),
@@ -85,8 +87,9 @@ class Recorder(TorchDispatchMode):
     It is a mode because the first dispatch to a tensor subclass spends a second importing DTensor.
     """
 
-    def __init__(self, names: list[str], numbers: Sequence[float]) -> None:
+    def __init__(self, names: list[str], numbers: Sequence[float], most: float) -> None:
         super().__init__()
+        self.most, self.recorded = most, 0  # operations
         self.names = names  # of the sources, for errors
         self.numbers = numbers  # that the caller may change
         self.constants: list[torch.Tensor] = []  # sources that the function made or captured, after the given ones
@@ -96,12 +99,25 @@ class Recorder(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping it would import it
 
+    def __enter__(self) -> "Recorder":
+        # The base class also saves and restores flags that all threads share. Two at once would leave them set.
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if Symbol not in types:
             return func(*args, **kwargs or {})
+        self.recorded += 1
+        if self.recorded > self.most:
+            raise ValueError(f"the function has more than {self.most} operations, which is the limit")
         return self._record(func, *tree_map_only(torch.Tensor, self.constant, (args, kwargs or {})))
 
     def symbol(self, term: Term, shape: Sequence[int], dtype: torch.dtype | None = None) -> Symbol:
+        if len(shape) > MAX_RANK:
+            raise ValueError(f"a tensor has {len(shape)} axes; the limit is {MAX_RANK}")
         symbol = torch.Tensor._make_wrapper_subclass(
             Symbol, shape, dtype=dtype or term.dtype, device=torch.device("cpu")
         )
@@ -239,4 +255,7 @@ def _scalar(value: Any, dtype: torch.dtype) -> Term:
     """A number that the kernel takes as an argument, so that another costs no compile."""
     if isinstance(value, complex):
         raise TypeError(f"the function uses {value}; expected real numbers")
-    return Term("scalar", dtype, detail=float(value) if dtype.is_floating_point else int(value))
+    if dtype.is_floating_point or dtype == torch.bool:
+        return Term("scalar", dtype, detail=float(value) if dtype.is_floating_point else int(bool(value)))
+    low, count = torch.iinfo(dtype).min, 256**dtype.itemsize
+    return Term("scalar", dtype, detail=(int(value) - low) % count + low)  # it wraps, as in PyTorch

@@ -1,6 +1,7 @@
 """Run a fusion once on symbols, and keep what it did as an expression."""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +15,14 @@ from ..problem import dtypes
 from ..problem.expression import Expression
 from ..problem.outputs import Member
 from .binding import Fusion
+from .capture import Fixed
 from .symbols import Leaf, Recorder, Symbol
 from .terms import Term, linearise, map_inputs
 
-MAX_NODES = 2000
+# Compiling takes about as long as a function is. Our own, such as a derivative, are bounded by the one they come from.
+MAX_OPERATIONS = 1000
 MAX_RESULTS = 32
-MAX_TENSORS = 32  # a kernel's arguments must fit in 4 KB
+MAX_TENSORS = 32
 
 _FACTORIES = ("tensor", "as_tensor", "scalar_tensor", "zeros", "ones", "full", "arange", "linspace", "eye")
 _NEEDS_DATA = ("tolist", "numpy", "__array__", "data_ptr")
@@ -122,6 +125,8 @@ def trace(
     try:
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
             return _trace(fusion, captured, device, value, value_type)
+    except OverflowError as error:
+        raise ValueError(f"{argument}: a number does not fit 64 bits ({error})") from None
     except (ValueError, TypeError) as error:
         if type(error) in (ValueError, TypeError):
             error.args = (f"{argument}: {error}",)
@@ -138,7 +143,8 @@ def _trace(
     named = zip(_operand_names(fusion, value is not None), fusion.operands, strict=True)
     names = ["the value", *(name for name, operand in named if isinstance(operand, torch.Tensor))]
     numbers = [operand for operand in fusion.operands if not isinstance(operand, torch.Tensor)]
-    recorder = Recorder(names + ["a captured tensor"] * len(captured), numbers)
+    ours = isinstance(fusion.fn, Fixed)
+    recorder = Recorder(names + ["a captured tensor"] * len(captured), numbers, math.inf if ours else MAX_OPERATIONS)
     known = {id(t): (lambda i=i, t=t: recorder.source(i, t)) for i, t in enumerate(captured, len(names))}
     lifting = _Lifting(recorder, known, device)  # type: ignore[arg-type]
 
@@ -164,11 +170,8 @@ def _trace(
         leaf.source == 0 and (leaf.offset or leaf.strides_in(shape) != first[0].strides_in(shape)) for leaf in leaves
     ):
         raise ValueError("a view that moves the value's elements cannot be fused; expected element-wise operations")
-    if len(expression.nodes) > MAX_NODES or len(leaves) > MAX_TENSORS:
-        raise ValueError(
-            f"the function has {len(expression.nodes)} operations on {len(leaves)} tensors; "
-            f"the limits are {MAX_NODES} and {MAX_TENSORS}"
-        )
+    if (count := len(leaves) - len(first)) > MAX_TENSORS and not ours:
+        raise ValueError(f"the function reads {count} tensors, or views of them; the limit is {MAX_TENSORS}")
     if any(leaf.source == 0 for leaf in leaves[1:]):  # views of the value that cancel out
         terms = [map_inputs(member.term, lambda leaf: first[0] if leaf.source == 0 else leaf) for member in members]
         expression, leaves, scalars = linearise(terms, first)

@@ -62,8 +62,8 @@ class Describer:
         self.scalars: list[tuple[Scalar, Any]] = []
         self.reusable = True
         for tensor in (*self.tensors, *gathered.outs):
-            if tensor is not None and tensor.is_neg():
-                raise ValueError("a tensor is a lazily negated view; expected plain data. Call resolve_neg() on it")
+            if tensor is not None:
+                _require_plain(tensor)
 
     def require_device(self, argument: str, tensor: torch.Tensor) -> None:
         if tensor.device != self.device:
@@ -158,6 +158,14 @@ class Describer:
         numbers = tuple(value for _, value in self.scalars)
         bits = tuple(scalar_bits(*pair) for pair in self.scalars)
         return Call(problem, program, self.device, tuple(self.outputs), constants, numbers, bits, *rest), self.reusable
+
+
+def _require_plain(tensor: torch.Tensor) -> None:
+    """Kernels read a tensor's memory, and know nothing else about it."""
+    if tensor.is_neg():
+        raise ValueError("a tensor is a lazily negated view; expected plain data. Call resolve_neg() on it")
+    if not tensor.data_ptr() and tensor.numel() and not tensor.is_meta:
+        raise TypeError(f"a {type(tensor).__name__} has no memory of its own; expected a plain tensor with data")
 
 
 def _alignment(tensor: torch.Tensor, offset: int = 0) -> int:

@@ -131,7 +131,7 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         call, saved = ctx.call, ctx.saved_tensors
-        trace = call.function.trace
+        trace, grads = call.function.trace, tuple(None if g is None else gradients.in_memory(g) for g in grads)
         count, members = len(trace.leaves), len(trace.members)
         found = gradients.through_function(_run_as_is, trace, saved[:count], grads[:members], ctx.wanted)
         if not ctx.orders:

@@ -34,6 +34,11 @@ class Pooled(NamedTuple):
     divisor_override: int | None
 
 
+def in_memory(grad: torch.Tensor) -> torch.Tensor:
+    """Some of PyTorch's derivatives, such as that of `sgn`, give zeros that have none."""
+    return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device) if grad._is_zerotensor() else grad
+
+
 def through_function(
     run: Run,
     trace: Trace,

@@ -4,6 +4,8 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_any_only
 
 from ..fusion.binding import as_tensor
 from ..fusion.capture import fingerprint
@@ -18,6 +20,7 @@ MAX_CALLS = 4096
 _NOTHING = Kept()
 
 _calls: dict[Hashable, Call] = {}
+_in_graphs: set[Call] = set()
 
 
 def _outs(out: Any) -> Outs:
@@ -35,6 +38,7 @@ def _frozen(value: Any) -> Hashable:
 def _gather(request: Request, tensors: list[torch.Tensor], ends: list[int], key: list[Any]) -> bool:
     """Add the fusions to the three lists. False where a function must be traced at each call."""
     known = True
+    key.append(torch.get_default_dtype())  # in which an integer meets a float
     for fusion in request.fusions:
         if fusion is not None:
             code, captured = fingerprint(fusion.fn)
@@ -51,6 +55,15 @@ def _gather(request: Request, tensors: list[torch.Tensor], ends: list[int], key:
     return known
 
 
+def _keep_constants(call: Call) -> None:
+    """The cache may drop a call while another stream, or a CUDA graph, has yet to read its constants."""
+    if torch.cuda.is_current_stream_capturing():
+        _in_graphs.add(call)
+    else:
+        for constant in call.constants:
+            constant.record_stream(torch.cuda.current_stream(call.device))
+
+
 def look_up(
     request: Request, kernel: str | None = None, kept: Kept = _NOTHING
 ) -> tuple[Call, list[torch.Tensor], Outs]:
@@ -65,11 +78,15 @@ def look_up(
     known = ends is None or _gather(request, tensors, ends, parts)
     try:
         for t in (*tensors, *outs) if outs else tensors:
-            parts += (
-                (t,) if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES, t.is_neg())
-            )
+            if t is None:
+                parts.append(None)
+            else:
+                start = t.data_ptr()
+                parts += (t.shape, t.stride(), t.dtype, t.device, start % VECTOR_BYTES if start else None, t.is_neg())
     except RuntimeError as error:
-        raise TypeError(f"a tensor has no plain strided memory, which is expected: {error}") from None
+        raise TypeError(f"a tensor is sparse, nested or under torch.func; expected strided memory ({error})") from None
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+        raise ValueError("a tensor has a tangent; expected none, since only reverse-mode autograd is supported")
     key: Hashable = tuple(parts)
     try:
         call = _calls.get(key)
@@ -79,9 +96,13 @@ def look_up(
     if call is None:
         gathered = Gathered(tensors, ends or [len(own)] * (len(fusions) + 1), outs)
         call, reusable = describe(request, gathered, kernel, kept)
-        if known and reusable:
+        # An int that is held in a tensor can change under the same key.
+        if known and reusable and not tree_any_only(torch.Tensor, lambda _: True, options):
             if len(_calls) >= MAX_CALLS:  # programs and binaries have caches of their own
                 _calls.clear()
             _calls[key] = call
-    tensors += call.constants
+    if call.constants:
+        tensors += call.constants
+        if call.device.type == "cuda":
+            _keep_constants(call)
     return call, tensors, outs

@@ -47,7 +47,7 @@ class Plain(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        tape, (_, *wanted) = ctx.tape, ctx.needs_input_grad
+        tape, (_, *wanted), grad = ctx.tape, ctx.needs_input_grad, gradients.in_memory(grad)
         total = grad if grad.dtype == tape.dtype else grad.to(tape.dtype)
         found: list[torch.Tensor | None] = [None] * len(wanted)
         for slot, partner in enumerate(ctx.saved_tensors):

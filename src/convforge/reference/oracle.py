@@ -171,7 +171,7 @@ def work_out(request: Request) -> Any:
     entries = request.out if isinstance(request.out, tuple | list) else [request.out] * (request.out is not None)
     outs: Sequence[Any] = [None if out is None else as_tensor("out", out) for out in entries]
     found: list[torch.Tensor] = []
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
         if request.operation is None:
             assert request.fusions[0] is not None
             values, members, is_tuple = _call(request.fusions[0], torch.float64)

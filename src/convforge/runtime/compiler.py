@@ -6,15 +6,18 @@ that happen to be 1 or a multiple of 16, and so compile again for new images.
 
 import functools
 import gc
+import importlib
+import json
 import linecache
 import multiprocessing
 import os
+import tempfile
 import threading
 import warnings
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import triton
@@ -44,21 +47,36 @@ _TYPE_NAMES = {
 _TRITON_RELEASES = ("3.6", "3.7", "3.8")
 
 _compiled: dict[Hashable, CompiledKernel] = {}
-_lock = threading.Lock()
+_lock = threading.RLock()
+# A child that was forked in the middle of another thread's compile would wait for it for ever.
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+Made = TypeVar("Made")
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    warnings.warn(text, stacklevel=1)
 
 
 @functools.cache
 def _triton_fault() -> str | None:
-    if ".".join(triton.__version__.split(".")[:2]) in _TRITON_RELEASES:
-        return None
-    fault = f"the Hopper kernels need Triton {', '.join(_TRITON_RELEASES)}, and this is {triton.__version__}"
-    warnings.warn(f"{fault}; convforge will use its slower portable kernels", stacklevel=1)
-    return fault
+    if ".".join(triton.__version__.split(".")[:2]) not in _TRITON_RELEASES:
+        return f"the Hopper kernels need Triton {', '.join(_TRITON_RELEASES)}, and this is {triton.__version__}"
+    try:
+        importlib.import_module(".gluon", __package__)
+    except (ImportError, AttributeError) as error:
+        return f"the Hopper kernels need Gluon, which this build of Triton lacks ({error})"
+    return None
 
 
 def gluon_fault(device: Device) -> str | None:
     """Why Gluon kernels cannot be used, if they cannot."""
-    return _triton_fault() if device.hopper else "it needs an NVIDIA Hopper GPU"
+    if not device.hopper:
+        return "it needs an NVIDIA Hopper GPU"
+    if fault := _triton_fault():
+        _warn_once(f"{fault}; convforge will use its slower portable kernels")
+    return fault
 
 
 def is_constant(arg: Any) -> bool:
@@ -135,6 +153,18 @@ def _uncollected() -> Iterator[None]:
             gc.enable()
 
 
+def despite_the_cache(make: Callable[[], Made]) -> Made:
+    """Triton builds everything in its cache folder, which may be read-only, full or damaged."""
+    try:
+        return make()
+    except (OSError, json.JSONDecodeError):
+        with _lock, tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+            usual, triton.knobs.cache.dir = triton.knobs.cache.dir, folder
+            made = make()
+    _warn_once(f"convforge cannot keep kernels in {usual}, so every process compiles them. Set TRITON_CACHE_DIR")
+    return made
+
+
 def compile_launch(launch: Launch, device: Device) -> CompiledKernel:
     with _lock, _whole_tuples(), _uncollected():  # Triton's hashing and code generator keep state on shared functions
         key = identity(launch, device)
@@ -142,7 +172,9 @@ def compile_launch(launch: Launch, device: Device) -> CompiledKernel:
             target = GPUTarget(device.backend, device.arch, device.warp_size)
             with triton.knobs.compilation.scope():  # line numbers cost a tenth of a compile; only profilers read them
                 triton.knobs.compilation.disable_line_info = os.environ.get("TRITON_DISABLE_LINE_INFO") != "0"
-                _compiled[key] = triton.compile(_source(launch), target=target, options=dict(launch.options))
+                _compiled[key] = despite_the_cache(
+                    lambda: triton.compile(_source(launch), target, dict(launch.options))
+                )
         return _compiled[key]
 
 

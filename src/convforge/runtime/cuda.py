@@ -11,10 +11,11 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from cuda.bindings import driver
 from triton.compiler import CompiledKernel
 
-from .compiler import compile_launch, is_constant
+from .compiler import is_constant
 from .device import Device
 from .steps import Bits, Integer, Launch, Pointer, TensorMap, leaves
 
@@ -25,7 +26,8 @@ _MAP_TYPES = driver.CUtensorMapDataType
 
 def _checked(reply: tuple[Any, ...]) -> Any:
     if reply[0]:
-        raise RuntimeError(f"CUDA driver error: {reply[0].name}")
+        full = reply[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY  # as when a kernel is loaded
+        raise (torch.OutOfMemoryError if full else RuntimeError)(f"CUDA driver error: {reply[0].name}")
     return reply[-1]
 
 
@@ -43,15 +45,14 @@ def _fields(arg: Any) -> list[Any]:
     return [] if is_constant(arg) else [ctypes.c_int32(arg)]
 
 
-def verify_parameters(launch: Launch, kernel: CompiledKernel) -> None:
-    """Compare our idea of the parameter list with the compiled entry point's."""
+def can_launch(launch: Launch, kernel: CompiledKernel) -> bool:
+    """Whether the compiled entry point has the parameters that we would pass."""
     fields = [field for _, arg in leaves(launch.args) for field in _fields(arg)]
     ours = [_MAP_BYTES if isinstance(f, TensorMap) else ctypes.sizeof(f) for f in fields] + [8] * _SCRATCH_POINTERS
     entry = kernel.asm["ptx"].split(".entry", 1)[1].split(")", 1)[0]
     declared = re.findall(r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?", entry)
     theirs = [int(bits) // 8 * int(count or 1) for bits, count in declared]
-    if ours != theirs or kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size:
-        raise RuntimeError(f"this Triton passes the parameters of {launch.label} in a way convforge does not know")
+    return ours == theirs and not (kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size)
 
 
 def _enter_context(index: int) -> None:
@@ -140,10 +141,9 @@ class _Block:
         self.values = values
 
 
-def launcher(launch: Launch, device: Device) -> Callable[[Sequence[int], int], None]:
+def launcher(launch: Launch, kernel: CompiledKernel, device: Device) -> Callable[[Sequence[int], int], None]:
     """A function of a call's addresses and scalars, by slot, and of its stream."""
-    kernel, local, start = compile_launch(launch, device), threading.local(), driver.cuLaunchKernelEx
-    verify_parameters(launch, kernel)
+    local, start = threading.local(), driver.cuLaunchKernelEx
 
     def run(values: Sequence[int], stream: int) -> None:
         try:

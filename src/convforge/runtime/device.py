@@ -60,6 +60,8 @@ def describe(device: torch.device) -> Device:
         return INTERPRETER
     if device.type == "cpu":
         return CPU
+    if importlib.util.find_spec("triton") is None:
+        raise ValueError(f"the tensors are on {device}, and Triton is not installed; expected them on the CPU")
     gpu = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         arch = gpu.gcnArchName.split(":")[0]

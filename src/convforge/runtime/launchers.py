@@ -8,7 +8,7 @@ import torch
 
 from ..problem.expression import Scalar
 from .device import Device
-from .steps import Bits, HostStep, Integer, Launch, Pointer, Step, map_leaves
+from .steps import Bits, HostStep, Integer, Launch, Pointer, Step, TensorMap, leaves, map_leaves
 
 # Takes the call's tensors, its scalars as numbers and as bits, and the workspace.
 Runner: TypeAlias = Callable[[list[torch.Tensor], Sequence[Any], Sequence[int], torch.Tensor | None], None]
@@ -47,22 +47,26 @@ def _triton_arguments(launch: Launch, values: Sequence[Any], pointer: Callable[[
     return map_leaves(bind, launch.args)
 
 
-def _hip_launcher(launch: Launch, device: Device) -> Callable[[Sequence[int], int], None]:
-    from .compiler import compile_launch
+def _launcher(launch: Launch, device: Device) -> Callable[[Sequence[int], int], None]:
+    """Ours where it knows the kernel's parameters. Triton's is slower, and takes no tensor maps from us."""
+    from .compiler import compile_launch, despite_the_cache
 
-    start = compile_launch(launch, device)[launch.programs, 1, 1]
+    kernel = compile_launch(launch, device)
+    if device.backend == "cuda":
+        from . import cuda
+
+        if cuda.can_launch(launch, kernel):
+            return cuda.launcher(launch, kernel, device)
+    if any(isinstance(arg, TensorMap) for _, arg in leaves(launch.args)):
+        raise RuntimeError(f"this Triton passes the parameters of {launch.label} in a way convforge does not know")
+    start = despite_the_cache(lambda: kernel[launch.programs, 1, 1])
     return lambda values, stream: start(*_triton_arguments(launch, values, lambda a, p: a + p.offset), stream=stream)
 
 
 def _on_gpu(launches: Sequence[Launch], device: Device) -> Runner:
-    prepare: Callable[[Launch, Device], Callable[[Sequence[int], int], None]] = _hip_launcher
-    if device.backend == "cuda":
-        from .cuda import launcher
-
-        prepare = launcher
     index = device.index
     with torch.cuda.device(index):
-        launchers = [prepare(launch, device) for launch in launches]
+        launchers = [_launcher(launch, device) for launch in launches]
     address_of = torch.Tensor.data_ptr
     current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 

@@ -23,6 +23,9 @@ class Integer:
     multiple_of: int = 1
     wide: bool = False
 
+    def __post_init__(self) -> None:
+        assert self.value % self.multiple_of == 0 and (self.wide or -(2**31) <= self.value < 2**31), self
+
 
 @dataclass(frozen=True)
 class Bits:
@@ -63,6 +66,10 @@ class Launch:
     programs: int
     args: tuple[Any, ...]
     options: Mapping[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.programs >= 2**31:
+            raise ValueError(f"{self.label} would need {self.programs:,} programs, of at most 2^31 - 1; split the call")
 
 
 @dataclass(frozen=True)

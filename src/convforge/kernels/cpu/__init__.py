@@ -18,7 +18,7 @@ from .pool import pool
 
 def _offer(run: Callable[[Sequence[Any]], None]) -> list[Offer]:
     def plainly(arguments: Sequence[Any]) -> None:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
             run(arguments)
 
     return [Offer("cpu", lambda recipe: recipe.steps.append(HostStep("cpu", plainly)), 0, 0)]
