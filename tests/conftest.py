@@ -9,6 +9,8 @@ from typer.testing import CliRunner
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from memcheck import watch_memory
+
 from convforge.cli import app, bench
 from convforge.ops import describer, lookup
 from convforge.ops.traced import operators
@@ -57,6 +59,17 @@ def anywhere(request):
 def fastest(request):
     """The GPU, or else the CPU back end: for work that is too much for the interpreter."""
     return "cuda" if KERNEL_DEVICE == "cuda" else request.getfixturevalue("cpu")
+
+
+@pytest.fixture
+def memcheck(monkeypatch):
+    """Bytes of guard for a self-test's tensors. The interpreter needs none, since each of its accesses is checked."""
+    if KERNEL_DEVICE == "cuda":
+        yield 4096
+    else:
+        accesses = watch_memory(monkeypatch)
+        yield 0
+        assert accesses
 
 
 @pytest.fixture

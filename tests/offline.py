@@ -10,11 +10,10 @@ import torch
 import torch.nn.functional as F
 import triton
 from expressions import BINARY, UNARY
-from pools import CALLS as POOL_CALLS
-from pools import draw as draw_pool
-from pools import hooks as pool_hooks
+from problems import draw_pool, hooks
 
 import convforge as cf
+from convforge.cli.selftest.pools import CALLS as POOL_CALLS
 from convforge.planning.program import program_for
 from convforge.runtime import compiler, cuda
 from convforge.runtime import device as devices
@@ -44,7 +43,7 @@ def compiled(program):
     for step, kernel in zip(program.steps, kernels, strict=True):
         assert kernel.metadata.shared <= program.device.shared_bytes, step.label
         if program.device.backend == "cuda":
-            cuda.verify_parameters(step, kernel)
+            assert cuda.can_launch(step, kernel), step.label
             assert not idle_barriers(kernel.asm["ttgir"]), step.label
     return kernels
 
@@ -145,8 +144,8 @@ def special_layers(target):
 def pools(target):
     device = getattr(devices, target)
     for seed in range(20):
-        problem = draw_pool(seed, "cpu", POOL_CALLS[seed % 4], large=seed % 8 < 2)
-        plan = problem.plan(**pool_hooks(problem, "cpu") if seed % 3 == 0 else {})
+        problem = draw_pool(seed, "cpu", POOL_CALLS[seed % 4], wide=seed % 8 < 2)
+        plan = problem.plan(**hooks(problem, seed) if seed % 3 == 0 else {})
         names = [each.name for each in program(plan, device).candidates if each.refusal is None]
         compiled(program(plan, device, names[-1]))
     print(compiler.compiled_count())

@@ -3,9 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from problems import CALLS, assert_exact, draw, integers, last
+from problems import assert_exact, draw
 
 import convforge as cf
+from convforge.cli.selftest.convolutions import CALLS
+from convforge.cli.selftest.samples import integers, last
 
 
 @pytest.mark.parametrize("seed", range(48))

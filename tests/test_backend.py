@@ -10,10 +10,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from graphs import folded
-from problems import last
 from torch import nn
 
 import convforge as cf
+from convforge.cli.selftest.samples import last
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 

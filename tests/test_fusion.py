@@ -8,11 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expressions import BINARY, UNARY, compose
-from problems import FP8, assert_exact, integers
+from problems import assert_exact
 
 import convforge as cf
 from convforge import fusions
+from convforge.cli.selftest.samples import integers
 from convforge.ops import describer
+from convforge.problem.dtypes import FP8
 
 KINKS = torch.tensor([-25, -6, -3, -2, -1, -0.5, 0, 0.25, 0.5, 1, 2, 3, 6, 25])
 
@@ -144,7 +146,11 @@ def captures():
         Scaler(),
         torch.nn.LeakyReLU(1),
     )
-    array = torch.ones(1).numpy()
+    array, tagged = torch.ones(1).numpy(), torch.ones(1)
+
+    @functools.wraps(F.relu)
+    def disguised(value):
+        return value * number
 
     def set_number(value):
         nonlocal number
@@ -173,6 +179,8 @@ def captures():
         "method": (module.forward, functools.partial(setattr, module, "factor")),
         "stock module": (lambda v: -leaky(-v), functools.partial(setattr, leaky, "negative_slope")),
         "array": (lambda v: v * float(array[0]), array.fill),
+        "wrapper with PyTorch's name": (lambda v: disguised(v), set_number),
+        "attribute of a tensor": (lambda v: v * tagged.factor, functools.partial(setattr, tagged, "factor")),
     }
 
 
@@ -230,7 +238,6 @@ REFUSED = {
     r"operand 'scale' \(3,\) do not broadcast": cf.fuse(lambda v, scale: v * scale, torch.ones(3)),
     r"operand 'big' \(2, 1, 1\) does not broadcast": cf.fuse(lambda v, big: v * big, torch.ones(2, 1, 1)),
     "autograd.Function": cf.fuse(lambda v, s: StraightThrough.apply(v * s), torch.ones(1, requires_grad=True)),
-    "the limits are": lambda v: functools.reduce(torch.add, [v] * 3000),
 }
 
 

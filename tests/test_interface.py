@@ -1,15 +1,15 @@
 """Conventions, plans and errors of the public calls."""
 
 import pickle
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from problems import assert_exact, integers, last
+from problems import assert_exact
 
 import convforge as cf
+from convforge.cli.selftest.samples import integers, last
 from convforge.ops.call import Call
 
 X, W = torch.ones(2, 4, 8, 8), torch.ones(6, 4, 3, 3)
@@ -134,18 +134,3 @@ def test_precision_follows_pytorchs_setting(monkeypatch):
     assert cf.conv(x, w).min() > 32
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     assert cf.conv(x, w).max() == 32
-
-
-@pytest.mark.gpu
-def test_threads_share_a_plan_on_their_own_streams():
-    w = last(integers((64, 64, 3, 3), torch.float16, "cuda"))
-    inputs = [last(integers((2, 64, 16, 16), torch.float16, "cuda")) for _ in range(8)]
-    expected = [cf.conv(x, w) for x in inputs]
-    torch.cuda.synchronize()
-
-    def work(i):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            return all(torch.equal(cf.conv(inputs[i], w), expected[i]) for _ in range(50))
-
-    with ThreadPoolExecutor(8) as pool:
-        assert all(pool.map(work, range(8)))

@@ -7,10 +7,13 @@ import sys
 import pytest
 import torch
 import triton
-from problems import CALLS, FP8, Problem, assert_exact, draw, hooks, integers, last, scattered
+from problems import assert_exact, draw, hooks
 
 import convforge as cf
+from convforge.cli.selftest.convolutions import CALLS, long_window, one_tap, patches, plain_window
+from convforge.cli.selftest.samples import Sample, integers, last, scattered
 from convforge.kernels.common import sums
+from convforge.problem.dtypes import FP8
 
 WIDE = (3, 20, 8, 24, 32, 64, 72, 96, 128, 192, 264)
 HOPPER_TYPES = (torch.float16, torch.float16, torch.bfloat16, torch.bfloat16, torch.float32, torch.int8, *FP8)
@@ -49,15 +52,12 @@ def test_naive(seed, device):
 @pytest.mark.parametrize("seed", range(80))
 def test_direct(seed, device):
     problem = draw(seed, device, CALLS[seed % 4], channels=(1, 1, 1, 1, 2, 3), groups=(2, 4, 8, 12))
-    run_some_candidate(problem, "direct", seed, **hooks(problem, device, seed) if seed >= 64 else {})
+    run_some_candidate(problem, "direct", seed, **hooks(problem, seed) if seed >= 64 else {})
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_direct_takes_a_long_filter_in_chunks(seed, device):
-    def window(rng, rank):
-        return [rng.choice((33, 37, 48))], [rng.randint(1, 3)], [rng.randint(1, 2)]
-
-    problem = draw(seed, device, CALLS[seed % 4], torch.float32, 1, (1,), groups=(4,), window=window)
+    problem = draw(seed, device, CALLS[seed % 4], torch.float32, 1, (1,), groups=(4,), window=long_window)
     run_some_candidate(problem, "direct", seed)
 
 
@@ -72,50 +72,40 @@ def accepted_by(family, seed, device, **more):
 @pytest.mark.parametrize("seed", range(40))
 def test_thin(seed, device):
     problem = accepted_by("thin", seed, device, channels=(1, 3, 4, 24), groups=(1, 1, 2))
-    run_some_candidate(problem, "thin", seed, **hooks(problem, device, seed) if seed >= 28 else {})
+    run_some_candidate(problem, "thin", seed, **hooks(problem, seed) if seed >= 28 else {})
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_thin_dy_leaves_a_nan_in_x_to_the_taps_that_read_it(dtype, device):
     x, dy = last(integers((2, 20, 5, 6), dtype, device)), integers((2, 3, 5, 6), dtype, device)
     x[1, 2, 0, 0] = torch.nan
-    problem = Problem("conv_backward_weight", (x, dy, (3, 20, 3, 3)), {"padding": 1})
+    problem = Sample("conv_backward_weight", (x, dy, (3, 20, 3, 3)), {"padding": 1})
     assert problem.reference().isnan().sum() == 3 * 4
     run_some_candidate(problem, "thin", 0)
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_planar(seed, device):
-    def window(rng, rank):
-        return [[1] * rank] * 3
-
-    problem = accepted_by("planar", seed, device, channels=(3, 24, 72), arrangement="first", window=window, tiled=True)
+    problem = accepted_by("planar", seed, device, channels=(3, 24, 72), arrangement="first", window=one_tap, tiled=True)
     # An operand or a sum that takes only one axis of the plane is refused.
-    fusions = (hooks(problem, device, attempt) for attempt in range(500))
+    fusions = (hooks(problem, attempt) for attempt in range(500))
     more = next(each for each in fusions if problem.accepted("planar", **each)) if seed >= 12 else {}
     run_some_candidate(problem, "planar", seed, **more)
 
 
 @pytest.mark.parametrize("seed", range(32))
 def test_patches(seed, device):
-    def window(rng, rank):
-        taps = [rng.choice((1, 2, 3, 9)[: 5 - rank]) for _ in range(rank)]
-        return taps, taps, [1] * rank
-
-    problem = accepted_by("patches", seed, device, channels=(1, 3, 16), groups=(1,), window=window, tiled=True)
-    run_some_candidate(problem, "patches", seed, **hooks(problem, device, seed) if seed >= 16 else {})
+    problem = accepted_by("patches", seed, device, channels=(1, 3, 16), groups=(1,), window=patches, tiled=True)
+    run_some_candidate(problem, "patches", seed, **hooks(problem, seed) if seed >= 16 else {})
 
 
 @pytest.mark.parametrize("seed", [seed for seed in range(48) if CALLS[seed % 4] != "conv_backward_weight"])
 def test_folded_and_nan_stays_in_its_windows(seed, device):
-    def window(rng, rank):
-        return [rng.randint(1, 8 - 2 * rank) + 1 for _ in range(rank)], rng.choices((1, 2, 3), k=rank), [1] * rank
-
-    problem = accepted_by("folded", seed, device, channels=(1, 3, 4, 16), groups=(1,), window=window)
+    problem = accepted_by("folded", seed, device, channels=(1, 3, 4, 16), groups=(1,), window=plain_window)
     image = problem.args[0]
     if image.dtype in (torch.float16, torch.bfloat16, torch.float32) and seed < 16 and image.numel() < 2000:
         image[tuple(size // 2 for size in image.shape)] = torch.nan
-    run_some_candidate(problem, "folded", seed, **hooks(problem, device, seed) if seed >= 32 else {})
+    run_some_candidate(problem, "folded", seed, **hooks(problem, seed) if seed >= 32 else {})
 
 
 @pytest.mark.parametrize("call", CALLS)
@@ -129,7 +119,7 @@ def test_naive_with_groups_outermost(call, rank, device):
 @pytest.mark.parametrize("seed", range(300))
 def test_cpu(seed, cpu):
     problem = draw(seed, cpu)
-    run_some_candidate(problem, "cpu", seed, **hooks(problem, cpu, seed) if seed % 2 else {})
+    run_some_candidate(problem, "cpu", seed, **hooks(problem, seed) if seed % 2 else {})
 
 
 @pytest.mark.gpu
@@ -142,7 +132,7 @@ def test_hopper(seed):
 @pytest.mark.parametrize("seed", range(32))
 def test_hopper_halo(seed):
     problem = hopper_problem(seed, "_halo", channels=(16, 24, 32, 64, 96))
-    more = hooks(problem, "cuda", seed) if seed % 3 == 2 else {}
+    more = hooks(problem, seed) if seed % 3 == 2 else {}
     names = [name for name in problem.accepted("hopper", **more) if "_halo" in name] or ["hopper"]
     assert_exact(problem.plan(kernel=random.Random(seed).choice(names), **more)(), problem.reference(**more))
 
@@ -156,7 +146,7 @@ def test_hopper_adds_the_pieces_of_long_sums_and_keeps_nan_to_its_taps(n, c, k, 
     x = last(integers((n, c, *size), torch.float16, "cuda"))
     dy = last(integers((n, k, *(length - taps + 1 for length in size)), torch.float16, "cuda"))
     x[(n - 1, 1, *(length - 1 for length in size))] = torch.nan  # only the last tap reads it
-    problem = Problem("conv_backward_weight", (x, dy, (k, c, *[taps] * len(size))), {"out_dtype": torch.float32})
+    problem = Sample("conv_backward_weight", (x, dy, (k, c, *[taps] * len(size))), {"out_dtype": torch.float32})
     expected = problem.plan(kernel="naive")()
     assert expected.isnan().sum() == k
     for kernel in (*problem.accepted("hopper"), "portable/7", *["hopper/7"] * bool(problem.accepted("hopper"))):
@@ -166,8 +156,8 @@ def test_hopper_adds_the_pieces_of_long_sums_and_keeps_nan_to_its_taps(n, c, k, 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(24))
 def test_hopper_walks_a_pointwise_layer_as_one_axis(seed):
-    problem = hopper_problem(seed, window=lambda rng, rank: [[1] * rank] * 3, tiled=True)
-    run_some_candidate(problem, "hopper", seed, **hooks(problem, "cuda", seed) if seed >= 8 else {})
+    problem = hopper_problem(seed, window=one_tap, tiled=True)
+    run_some_candidate(problem, "hopper", seed, **hooks(problem, seed) if seed >= 8 else {})
 
 
 @pytest.mark.gpu
@@ -184,7 +174,7 @@ def test_hopper_merges_groups_and_keeps_nan_in_its_own(seed):
 @pytest.mark.parametrize("dtype", [torch.float64, FP8[0]])
 def test_prologues_compile_beside_any_product(call, dtype, device):
     problem = draw(7, device, call, dtype, rank=1, channels=(3,), groups=(1,))
-    more = hooks(problem, device, 7)
+    more = hooks(problem, 7)
     for family in families(problem.plan(**more)):
         assert_exact(problem.plan(kernel=family, **more)(), problem.reference(**more))
 
@@ -193,14 +183,14 @@ def test_prologues_compile_beside_any_product(call, dtype, device):
 @pytest.mark.parametrize("seed", range(100, 112))
 def test_hooks(family, seed, device):
     problem = draw(seed, device, CALLS[seed % 4], channels=(2, 3))
-    run_some_candidate(problem, family, seed, **hooks(problem, device, seed))
+    run_some_candidate(problem, family, seed, **hooks(problem, seed))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(200, 248))
 def test_hopper_hooks(seed):
     problem = hopper_problem(seed)
-    run_some_candidate(problem, "hopper", seed, **hooks(problem, "cuda", seed))
+    run_some_candidate(problem, "hopper", seed, **hooks(problem, seed))
 
 
 @pytest.mark.gpu
@@ -235,7 +225,7 @@ def test_hopper_sums_its_rows(seed):
 def test_very_many_slices_are_added_in_two_steps(device, monkeypatch):
     monkeypatch.setattr(sums, "_LONG", 32)
     x, w = last(integers((3, 4, 24, 20), torch.float16, device)), integers((4, 1, 3, 3), torch.float16, device)
-    problem = Problem("conv", (x, w), {"groups": 4, "epilogue": lambda y: y.sum((0, 2, 3))})
+    problem = Sample("conv", (x, w), {"groups": 4, "epilogue": lambda y: y.sum((0, 2, 3))})
     assert problem.plan(kernel="direct").steps.count("reduce") == 2
     run_some_candidate(problem, "direct", 0)
 

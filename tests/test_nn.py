@@ -6,13 +6,15 @@ import random
 
 import pytest
 import torch
-from problems import MODES, assert_exact, integers, last
+from problems import assert_exact
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import convforge as cf
+from convforge.cli.selftest.samples import integers, last
+from convforge.problem.window import PADDING_MODES
 
 KINDS = [f"{kind}{rank}d" for kind in ("Conv", "ConvTranspose", "MaxPool", "AvgPool") for rank in (1, 2, 3)]
 
@@ -28,7 +30,7 @@ def arguments(kind, rng):
         if "Transpose" in kind:
             return window | {"bias": flags["bias"]} | rng.choice(({}, {"stride": 2, "output_padding": 1}))
         same = rng.choice(({}, {"stride": 1, "padding": "same"}, {"padding": "valid"}))
-        return window | {"bias": flags["bias"], "padding_mode": rng.choice(MODES)} | same
+        return window | {"bias": flags["bias"], "padding_mode": rng.choice(PADDING_MODES)} | same
     window |= {"ceil_mode": flags["ceil_mode"]} | rng.choice(({}, {"stride": None}))
     if kind.startswith("Max"):
         return window | {"dilation": per_axis(1, 2), "return_indices": flags["return_indices"]}

@@ -6,10 +6,11 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from pools import CALLS, data, draw, hooks
-from problems import assert_exact, last
+from problems import assert_exact, draw_pool, hooks
 
 import convforge as cf
+from convforge.cli.selftest.pools import CALLS, data
+from convforge.cli.selftest.samples import last
 
 
 def assert_agrees(problem, kernel, **more):
@@ -27,27 +28,27 @@ def some_candidate(problem, family, seed, **more):
 
 @pytest.mark.parametrize("seed", range(120))
 def test_patch_kernel(seed, device):
-    problem = draw(seed, device, CALLS[seed % 4])
+    problem = draw_pool(seed, device, CALLS[seed % 4])
     assert_agrees(problem, some_candidate(problem, "pool_patch", seed))
 
 
 @pytest.mark.parametrize("seed", range(32))
 def test_large_windows(seed, device):
-    problem = draw(seed, device, CALLS[seed % 2 if seed < 24 else seed % 2 + 2], large=True)
+    problem = draw_pool(seed, device, CALLS[seed % 2 if seed < 24 else seed % 2 + 2], wide=True)
     assert_agrees(problem, some_candidate(problem, "pool_wide" if seed < 24 else "pool", seed))
 
 
 @pytest.mark.parametrize("seed", range(200, 216))
 def test_hooks(seed, device):
-    problem = draw(seed, device, CALLS[seed % 4], large=seed % 8 < 2)
-    more = hooks(problem, device)
+    problem = draw_pool(seed, device, CALLS[seed % 4], wide=seed % 8 < 2)
+    more = hooks(problem, seed)
     assert_agrees(problem, some_candidate(problem, "pool_wide" if seed % 8 < 2 else "pool", seed, **more), **more)
 
 
 @pytest.mark.parametrize("seed", range(400))
 def test_cpu(seed, cpu):
-    problem = draw(seed, cpu, large=seed % 10 == 0)
-    assert_agrees(problem, "cpu", **hooks(problem, cpu) if seed % 3 == 0 else {})
+    problem = draw_pool(seed, cpu, wide=seed % 10 == 0)
+    assert_agrees(problem, "cpu", **hooks(problem, seed) if seed % 3 == 0 else {})
 
 
 @pytest.mark.parametrize("seed", range(100))

@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from problems import CALLS, draw
+from problems import draw
 
 import convforge as cf
+from convforge.cli.selftest.convolutions import CALLS
 
 
 def forward(x, w, bias=None, *, padding, padding_mode=None, precision=None, **options):

@@ -8,9 +8,10 @@ import warnings
 
 import pytest
 import torch
-from problems import assert_exact, integers, last
+from problems import assert_exact
 
 import convforge as cf
+from convforge.cli.selftest.samples import integers, last
 from convforge.ops import lookup
 from convforge.planning import store
 from convforge.planning.program import program_for

@@ -4,9 +4,10 @@ import random
 
 import pytest
 import torch
-from problems import assert_exact, integers, last, scattered
+from problems import assert_exact
 
 import convforge as cf
+from convforge.cli.selftest.samples import integers, last, scattered
 
 OPS = {"add": torch.add, "mul": torch.mul, "min": torch.minimum, "max": torch.maximum}
 

@@ -3,18 +3,20 @@
 import subprocess
 import sys
 
-import pools
 import pytest
 import torch
 import torch.nn.functional as F
 from graphs import folded
-from problems import CALLS, assert_exact, draw, hooks, integers, last
+from problems import assert_exact, draw, draw_pool, hooks
 from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import convforge as cf
+from convforge.cli.selftest import pools
+from convforge.cli.selftest.convolutions import CALLS
+from convforge.cli.selftest.samples import integers, last
 from convforge.ops.traced.operators import CALL, FUSED
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
@@ -40,10 +42,10 @@ def tensors_of(problem):
 def test_a_random_call_with_fusions(seed, cpu):
     if seed % 2:
         problem = draw(seed, cpu, CALLS[seed // 2 % 4])
-        more = hooks(problem, cpu, seed)
+        more = hooks(problem, seed)
     else:
-        problem = pools.draw(seed, cpu, pools.CALLS[seed // 2 % 4])
-        more = pools.hooks(problem, cpu)
+        problem = draw_pool(seed, cpu, pools.CALLS[seed // 2 % 4])
+        more = hooks(problem, seed)
     fn, tensors = as_function(problem, **more if seed >= 8 else {}), tensors_of(problem)
     same(torch.compile(fn, backend=folded(), fullgraph=True, dynamic=seed % 3 == 0)(*tensors), fn(*tensors))
 
@@ -63,7 +65,7 @@ def test_the_operator_passes_opcheck_and_has_two_derivatives(seed, cpu):
     if seed % 2:
         problem = draw(seed, cpu, CALLS[seed // 2 % 4], torch.float64, channels=(1, 2))
     else:
-        problem = pools.draw(seed, cpu, pools.CALLS[seed // 2 % 4], torch.float64)
+        problem = draw_pool(seed, cpu, pools.CALLS[seed // 2 % 4], torch.float64)
     tensors = [
         torch.randn_like(t).double().requires_grad_() if t.is_floating_point() else t for t in tensors_of(problem)
     ]

@@ -19,6 +19,7 @@ from .options import (
     chosen,
     exit_codes,
     option,
+    parse_shard,
     read_problems,
     require_writable,
 )
@@ -200,6 +201,27 @@ def run_ck(context: typer.Context) -> None:
         from .machine import choose_device
 
         passed = drive(command, choose_device(None))
+    raise typer.Exit(0 if passed else 1)
+
+
+@app.command("selftest")
+def run_selftest(
+    cases: Annotated[int, typer.Option(min=1, max=10**7, help="How many, in all shards together.")] = 5000,
+    seed: Annotated[int, option("Another seed has other kernels.")] = 0,
+    shard: Annotated[str, option("Such as 0/4, the first of four parts that can run side by side.")] = "0/1",
+    case: Annotated[list[int] | None, typer.Option(min=0, help="Run only this case. May be repeated.")] = None,
+    guards: Annotated[bool, option("Fence every tensor. Under compute-sanitizer, fences would hide reads.")] = True,
+    device: Device = None,
+) -> None:
+    """Check random calls on every kernel family: no wrong value, no stray write, no hang, and the same bits twice."""
+    with exit_codes():
+        part, parts = parse_shard(shard)
+        from .machine import choose_device
+        from .selftest import in_shard, selftest
+
+        if not (numbers := case or in_shard(cases, part, parts)):
+            raise ValueError(f"shard {shard} has no case; expected fewer shards")
+        passed = selftest(seed, numbers, choose_device(device), 4096 * guards, parts)
     raise typer.Exit(0 if passed else 1)
 
 

@@ -1,6 +1,7 @@
 """What the commands share: their options, the reading of their file, and their exit codes."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ import typer
 
 from .cases import DIRECTIONS, DTYPES
 from .reading import listing
-from .reading.words import one_of
+from .reading.words import one_of, shown
 
 FILE_HELP = "A CSV list, or a log with lines of MIOpenDriver or Composable Kernel. - is standard input."
 
@@ -51,6 +52,13 @@ def chosen(name: str, given: list[str] | None, known: tuple[str, ...]) -> tuple[
     if unknown := [word for word in names if word not in known]:
         raise ValueError(f"{name} is {unknown[0]!r}; expected one of {', '.join(known)}")
     return tuple(dict.fromkeys(names)) or known
+
+
+def parse_shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch("([0-9]{1,6})/([0-9]{1,6})", text)
+    if not found or int(found[1]) >= int(found[2]):
+        raise ValueError(f"shard is {shown(text)}; expected a part and the number of parts, from 0/4 to 3/4 for four")
+    return int(found[1]), int(found[2])
 
 
 def read_problems(file: Path, families: list[str] | None = None, dtype: str | None = None) -> listing.Counts:

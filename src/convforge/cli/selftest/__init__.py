@@ -1,0 +1,75 @@
+"""`convforge selftest`: seeded random calls on forced candidates, against the reference."""
+
+import collections
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+import typer
+from rich.console import Console
+from rich.progress import track
+
+from ...runtime.device import Device, describe
+from ..machine import device_name
+from .cases import KINDS, case, kind_of, launches
+from .trial import try_case
+
+_PATIENCE_SECONDS = 600  # for one case, also under compute-sanitizer or in the interpreter
+
+
+@contextlib.contextmanager
+def _watched(title: str) -> Iterator[None]:
+    """Nothing can interrupt a wait for the GPU, so a hang ends the process."""
+
+    def give_up() -> None:
+        typer.echo(f"FAILED {title}\n  it has hung for {_PATIENCE_SECONDS} s")
+        os._exit(1)
+
+    timer = threading.Timer(_PATIENCE_SECONDS, give_up)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def compile_kinds(seed: int, numbers: Sequence[int], device: Device, most: int | None = None) -> int:
+    """The kernels of those cases, in at `most` so many processes. Returns how many there are."""
+    from ...runtime.compiler import compile_all
+
+    programs = (kind_of(seed, kind, device).program() for kind in sorted({number % KINDS for number in numbers}))
+    return compile_all((launch for program in programs for launch in launches(program)), device, most)
+
+
+def in_shard(count: int, shard: int, shards: int) -> list[int]:
+    """A shard has whole kinds, so that no two compile the same."""
+    return [number for number in range(count) if number % KINDS % shards == shard]
+
+
+def selftest(seed: int, numbers: Sequence[int], device: torch.device, guard: int, shards: int) -> bool:
+    """Returns whether every case passed."""
+    found, cores = describe(device), max((os.cpu_count() or 1) // shards, 1)
+    torch.set_num_threads(min(cores, torch.get_num_threads()))
+    typer.echo(f"Running {len(numbers):,} cases of seed {seed} on {device_name(device)}.")
+    if found.backend in ("cuda", "hip"):
+        typer.echo(f"They use {compile_kinds(seed, numbers, found, cores)} kernels.")
+    families: collections.Counter[str] = collections.Counter()
+    failed, console = 0, Console(stderr=True)
+    for number in track(numbers, "", console=console, transient=True, disable=not console.is_terminal):
+        sample, kernel = case(seed, number, found)
+        title = f"--seed {seed} --case {number}: {kernel} on {sample}"
+        families[str(kernel).partition("_")[0]] += 1
+        try:
+            with _watched(title), np.errstate(all="ignore"):  # the interpreter computes in NumPy
+                try_case(sample, kernel, device, guard)
+        except AssertionError as error:
+            failed += 1
+            typer.echo(f"FAILED {title}\n  {error}")
+        except RuntimeError as error:  # after a fault on the GPU, nothing more can run there
+            raise AssertionError(f"{title}\n  {error}") from error
+    counts = ", ".join(f"{family} {count}" for family, count in sorted(families.items()))
+    typer.echo(f"{len(numbers) - failed:,} cases passed and {failed:,} failed ({counts}).")
+    return not failed

@@ -1,0 +1,116 @@
+"""Random convolutions."""
+
+import math
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import Any, TypeAlias
+
+import torch
+
+from ...problem import dtypes
+from ...problem.window import PADDING_MODES
+from .samples import ARRANGEMENTS, TYPES, Dice, Sample, integers, lengths, spoil
+
+CALLS = ("conv", "conv_transpose", "conv_backward_data", "conv_backward_weight")
+# A large sample has several tiles for each processor, and its reference still takes under a second.
+_LARGE_ELEMENTS, _LARGE_PRODUCTS = 4e6, 1e9
+
+Window: TypeAlias = Callable[[Random, int], Sequence[list[int]]]  # taps, strides and dilations for a rank
+
+
+def any_window(rng: Random, rank: int) -> list[list[int]]:
+    return [[rng.randint(1, most) for _ in range(rank)] for most in (5 - rank, 3, 3)]
+
+
+def plain_window(rng: Random, rank: int) -> list[list[int]]:
+    return [[rng.randint(2, 9 - 2 * rank) for _ in range(rank)], rng.choices((1, 1, 2, 3), k=rank), [1] * rank]
+
+
+def long_window(rng: Random, rank: int) -> list[list[int]]:
+    taps, strides, dilations = any_window(rng, rank)
+    return [[*taps[:-1], rng.choice((13, 33, 37, 48))], strides, dilations]
+
+
+def one_tap(rng: Random, rank: int) -> list[list[int]]:
+    return [[1] * rank] * 3
+
+
+def patches(rng: Random, rank: int) -> list[list[int]]:
+    taps = [rng.choice((1, 2, 3, 9)[: 5 - rank]) for _ in range(rank)]
+    return [taps, taps, [1] * rank]
+
+
+def _named(tensor: torch.Tensor, default: str, letters: str, groups: int, grouped: str) -> torch.Tensor:
+    """A tensor with PyTorch's axes, rearranged to `letters`."""
+    if "G" in letters:
+        tensor = tensor.unflatten(default.index(grouped), (groups, -1))
+        default = default.replace(grouped, "G" + grouped)
+    return tensor.permute([default.index(letter) for letter in letters]).contiguous()
+
+
+def _in_layouts(sample: Sample, rng: Random, layouts: Sequence[str] | None) -> Sample:
+    """The sample's arguments are still x, w and y."""
+    rank, weight = sample.args[0].dim() - 2, "CK" if sample.call == "conv_transpose" else "KC"
+    defaults = ("NC" + "DHW"[-rank:], weight + "ZYX"[-rank:], "NK" + "DHW"[-rank:])
+    letters = [default + rng.choice(("", "G")) for default in defaults]
+    layouts = layouts or tuple("".join(rng.sample(each, len(each))) for each in letters)
+    named = zip(sample.args, defaults, layouts, ("C", weight[0], "K"), strict=True)
+    tensors = (_named(tensor, default, each, sample.options["groups"], axis) for tensor, default, each, axis in named)
+    return Sample(sample.call, tuple(tensors), sample.options | {"layouts": layouts})
+
+
+def draw(
+    dice: Dice,
+    device: Any,
+    call: str | None = None,
+    dtype: torch.dtype | None = None,
+    rank: int | None = None,
+    channels: Sequence[int] = (1, 2, 3, 5, 8),
+    arrangement: str | None = None,
+    layouts: Sequence[str] | None = None,
+    groups: Sequence[int] = (1, 1, 2, 3),
+    window: Window = any_window,
+    tiled: bool = False,
+    large: bool = False,
+    spoilt: bool = False,
+) -> Sample:
+    """With `tiled` there is no padding, and the image is a whole number of filters long."""
+    kind, layer, image = dice
+    call, dtype, rank = call or kind.choice(CALLS), dtype or kind.choice(TYPES), rank or kind.randint(1, 3)
+    count, c, k = layer.choice(groups), layer.choice(channels), layer.choice(channels)
+    taps, stride, dilation = window(layer, rank)
+    padding = [(0, 0) if tiled else (layer.randint(0, 3), layer.randint(0, 3)) for _ in range(rank)]
+    least = [(f - 1) * d + 1 - sum(pad) for f, d, pad in zip(taps, dilation, padding, strict=True)]
+    most = min(_LARGE_ELEMENTS / max(c, k), _LARGE_PRODUCTS * math.prod(stride) / (c * k * math.prod(taps))) / count
+    n, size = lengths([max(each, 1) for each in least], most * large, image)
+    if tiled:  # and its planes mostly end on a vector
+        size = [f * max(i // f // 4 * 4, 2) for f, i in zip(taps, size, strict=True)]
+    room = [i - each for i, each in zip(size, least, strict=True)]
+    output = [r // s + 1 for r, s in zip(room, stride, strict=True)]
+
+    options: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": count}
+    options["precision"] = kind.choice(("ieee", "tf32"))
+    if call == "conv" and kind.random() < 0.4:
+        modes = zip(kind.choices(PADDING_MODES, k=rank), padding, size, strict=True)
+        options["padding_mode"] = [mode if max(pad) < i else "replicate" for mode, pad, i in modes]
+    types = (dtype, kind.choice(dtypes.FP8) if dtype in dtypes.FP8 else dtype, dtype)
+    shapes = ((n, count * c, *size), (count * k, c, *taps), (n, count * k, *output))
+    tensors = [integers(shape, each, device) for shape, each in zip(shapes, types, strict=True)]
+    if spoilt:  # what a NaN in the second factor makes of the padding is left open
+        first, second = {"conv": (0, 1), "conv_backward_weight": (0, 2)}.get(call, (2, 2))
+        spoil(tensors[image.choice((first, second)) if tiled else first], image)
+    if call == "conv_transpose":
+        tensors.reverse()
+        options["output_padding"] = [r % s for r, s in zip(room, stride, strict=True)]
+
+    arrangement = "named" if layouts else arrangement or kind.choice(("first", "last", "scattered", "named"))
+    if arrangement == "named":
+        named = _in_layouts(Sample(call, tuple(tensors), options), kind, layouts)
+        (x, w, y), options = named.args, named.options
+    else:
+        x, w, y = (ARRANGEMENTS[arrangement](tensor, kind) for tensor in tensors)
+    bias = integers(
+        [count * (k if call == "conv" else c)], torch.int32 if dtype == torch.int8 else torch.float32, device
+    )
+    backward = {"conv_backward_data": (y, w, x.shape), "conv_backward_weight": (x, y, w.shape)}
+    return Sample(call, backward.get(call, (x, w, bias)[: kind.randint(2, 3)]), options)
