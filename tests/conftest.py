@@ -10,6 +10,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from memcheck import watch_memory
+from triton.runtime import interpreter
 
 from convforge.cli import app, bench
 from convforge.ops import describer, lookup
@@ -22,6 +23,8 @@ KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     torch.set_num_threads(1)
+    # The interpreter would work out whether each integer operation overflows, and then ignore the answer.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 def pytest_runtest_setup(item):

@@ -141,7 +141,7 @@ def test_checkpointing_and_a_gradient_penalty(reentrant, cpu):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("tracer", ["fx", "jit", "export"])
+@pytest.mark.parametrize("tracer", ["fx", "export", *["jit"] * hasattr(torch.jit, "trace")])
 def test_a_traced_model_computes_from_its_new_input(tracer, cpu):
     net, x, other = cf.convert(model()), torch.randn(2, 3, 10, 10), torch.randn(2, 3, 10, 10)
     traced = {

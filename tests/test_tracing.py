@@ -81,8 +81,8 @@ def test_the_operator_passes_opcheck_and_has_two_derivatives(seed, cpu):
     torch.compile(as_function(problem), backend=record, fullgraph=True)(*tensors)
     ((op, args),) = capture.calls
     torch.library.opcheck(op, args)
-    assert torch.autograd.gradcheck(lambda *t: op(args[0], list(t), args[2])[0], args[1], fast_mode=True)
-    assert torch.autograd.gradgradcheck(lambda *t: op(args[0], list(t), args[2])[0], args[1], fast_mode=True)
+    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):  # a maximum of padding alone is infinite
+        assert check(lambda *t: op(args[0], list(t), args[2])[0].nan_to_num(neginf=0), args[1], fast_mode=True)
 
 
 def block(total, scale, skip):

@@ -44,7 +44,7 @@ _TYPE_NAMES = {
 }
 
 # Gluon is experimental and we pass its parameters ourselves, so only known releases are trusted.
-_TRITON_RELEASES = ("3.6", "3.7", "3.8")
+_TRITON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 
 _compiled: dict[Hashable, CompiledKernel] = {}
 _lock = threading.RLock()
@@ -170,11 +170,10 @@ def compile_launch(launch: Launch, device: Device) -> CompiledKernel:
         key = identity(launch, device)
         if key not in _compiled:
             target = GPUTarget(device.backend, device.arch, device.warp_size)
+            options = {"enable_fp_fusion": True, **launch.options}  # Triton 3.10 turns FMA off by default
             with triton.knobs.compilation.scope():  # line numbers cost a tenth of a compile; only profilers read them
                 triton.knobs.compilation.disable_line_info = os.environ.get("TRITON_DISABLE_LINE_INFO") != "0"
-                _compiled[key] = despite_the_cache(
-                    lambda: triton.compile(_source(launch), target, dict(launch.options))
-                )
+                _compiled[key] = despite_the_cache(lambda: triton.compile(_source(launch), target, options))
         return _compiled[key]
 
 

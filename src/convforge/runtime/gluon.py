@@ -6,21 +6,25 @@ import triton
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language._semantic import GluonCallerContext
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+_reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 CAN_WIDEN = triton.__version__.startswith("3.6")  # later releases refuse a view larger than its source
 
 
 @builtin
 def widened(slab: Any, rows: Any, columns: Any, _semantic: Any = None) -> Any:
     """The matrix that starts at a slab of shared memory, with the next ones below it or beside it."""
-    return slab._reinterpret(slab.dtype, [rows, columns], slab.layout, _semantic=_semantic)
+    return _reinterpret(slab, slab.dtype, [rows, columns], slab.layout, _semantic=_semantic)
 
 
 @builtin
 def as_box(buffer: Any, tensor_map: Any, *count: Any, _semantic: Any = None) -> Any:
     """Shared memory seen as one box of a tensor map, or as `count` boxes."""
-    return buffer._reinterpret(buffer.dtype, [*count, *tensor_map.block_shape], tensor_map.layout, _semantic=_semantic)
+    return _reinterpret(buffer, buffer.dtype, [*count, *tensor_map.block_shape], tensor_map.layout, _semantic=_semantic)
 
 
 @builtin

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ...runtime.gluon import as_box, sync_warps, widened
+from ...runtime.gluon import as_box, sync_warps, tma_load, tma_store, widened
 from ..common import taps
 from ..common.access import Hook, View, address, all_inside, evaluate, store
 from ..common.formats import encode
@@ -88,13 +88,13 @@ def _load_taps(
     else:
         slot, ready = pipeline.acquire(ring, step, C)
         corner = taps.outermost(corner, job.halo) + (tile.group * job.depth + channel,)
-        tma.async_copy_global_to_shared(job.source, corner, ready, as_box(ring.a.index(slot * C.slabs), job.source))
+        tma_load(job.source, corner, ready, as_box(ring.a.index(slot * C.slabs), job.source))
         for j in gl.static_range(C.parts):
             column, own = tile.column * C.n, tap + j * job.run_step
             for piece in gl.static_range(len(C.widths)):
                 where = (tile.group, own, channel, column) if job.transposed else (tile.group, own, column, channel)
                 buffer = as_box(ring.b[piece].index(slot * C.parts + j), job.filters[piece])
-                tma.async_copy_global_to_shared(job.filters[piece], where, ready, buffer)
+                tma_load(job.filters[piece], where, ready, buffer)
                 column += C.widths[piece]
         step += 1
     return step
@@ -133,7 +133,7 @@ def _begin(job: TapJob, tile: taps.Tile, own: Staging, C: Config) -> None:
             corner = _corner(job, tile, tile.column * C.n + i * C.slice_width)
             for r in gl.static_range(len(job.residuals)):
                 buffer = as_box(own.buffers.index(r * job.staged + i), job.residuals[r])
-                tma.async_copy_global_to_shared(job.residuals[r], corner, ready, buffer)
+                tma_load(job.residuals[r], corner, ready, buffer)
 
 
 @gluon.jit
@@ -187,7 +187,7 @@ def _finish(job: TapJob, tile: taps.Tile, slices: gl.tuple, own: Staging, lap: g
                 if column < job.width:  # past it lies the next group
                     for r in gl.static_range(len(job.outputs)):
                         buffer = as_box(own.buffers.index(r * job.staged + i - first), job.outputs[r])
-                        tma.async_copy_shared_to_global(job.outputs[r], _corner(job, tile, column), buffer)
+                        tma_store(job.outputs[r], _corner(job, tile, column), buffer)
 
 
 @gluon.jit

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ...runtime.gluon import as_box, sync_warps, widened
+from ...runtime.gluon import as_box, sync_warps, tma_load, widened
 from ..common import taps
 from ..common.access import unravel
 from . import pieces, pipeline
@@ -78,7 +77,7 @@ def _load_x(
     corner = (origin[0],)
     for axis in gl.static_range(1, len(origin)):
         corner += (origin[axis] * job.axes[axis].step + offset[axis - 1],)
-    tma.async_copy_global_to_shared(job.x, taps.outermost(corner, job.halo) + (offset[-1],), ready, to)
+    tma_load(job.x, taps.outermost(corner, job.halo) + (offset[-1],), ready, to)
 
 
 @gluon.jit
@@ -90,7 +89,7 @@ def _load(job: WeightJob, item: Item, ring: Ring, step: gl.tensor, C: Config) ->
         origin = taps.box_origin(job.axes, item.first_box + j)
         slot, ready = pipeline.acquire(ring, step + j, C)
         corner = taps.outermost(origin, job.halo) + (item.group * job.result.filters + item.row,)
-        tma.async_copy_global_to_shared(job.dy, corner, ready, as_box(ring.a.index(slot), job.dy))
+        tma_load(job.dy, corner, ready, as_box(ring.a.index(slot), job.dy))
         if job.halo is not None:
             _load_x(job, origin, offsets[0], ready, as_box(ring.b[0].index(slot * C.slabs), job.x))
         else:
