@@ -1,5 +1,7 @@
 """Lists, logs and command lines are read as their own programs mean them."""
 
+import csv
+import io
 import json
 import tracemalloc
 
@@ -8,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from convforge.cli.cases import DEFAULT_LIST
+from convforge.cli.options import parse_shard
 from convforge.cli.reading import ck, listing, miopen, miopen_flags
 
 HEADER = "family,name,dtype,n,c,k,groups,input,filter,stride,dilation,pad_left,pad_right\n"
@@ -181,3 +184,65 @@ def test_any_line_gives_a_sound_case_or_a_message(operation, pairs, numbers):
         assert any(word in str(error) for word in ("expected", "flag", "no layout", "only a maximum"))
     else:
         assert min(case.output) >= 1 and json.dumps(case.record())
+
+
+SEEDED = settings(max_examples=400, derandomize=True, database=None, deadline=None)
+
+
+def read_bytes(data, folder):
+    """The counts, and the faults that were reported."""
+    (path := folder.getbasetemp() / "drawn").write_bytes(data)
+    faults = []
+    return listing.read(path, faults.append), faults
+
+
+@SEEDED
+@given(
+    st.sampled_from([LIST, f"MIOpenDriver {LINE}\n{TAIL}\n", f"ckProfiler grouped_conv_fwd 1 1 0 1 1 0 1 {TAIL}\n"]),
+    st.lists(st.tuples(st.integers(0, 170), st.integers(0, 4), VALUES.map(str.encode) | st.binary()), max_size=4),
+)
+def test_a_damaged_file_gives_sound_cases_or_a_message(tmp_path_factory, text, edits):
+    data = bytearray(text.encode())
+    for start, length, new in edits:
+        data[start : start + length] = new
+    try:
+        counts, faults = read_bytes(data, tmp_path_factory)
+    except ValueError as error:
+        assert type(error) is ValueError and "drawn" in str(error)
+    else:
+        assert all(case.checked() and json.dumps(case.record()) for case in counts)
+        assert all("drawn, line " in fault for fault in faults)
+
+
+@SEEDED
+@given(
+    st.permutations(range(13)),
+    st.text(st.characters(exclude_categories=("C", "Z"), exclude_characters="#\ufffd", include_characters=',"')),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from(["utf-8", "utf-8-sig"]),
+)
+def test_a_list_reads_the_same_however_it_is_written(tmp_path_factory, order, name, quoting, ending, encoding):
+    rows, text = [line.split(",") for line in LIST.splitlines()], io.StringIO()
+    rows[1][1] = name
+    csv.writer(text, quoting=quoting, lineterminator=ending).writerows([row[i] for i in order] for row in rows)
+    counts, faults = read_bytes(text.getvalue().encode(encoding), tmp_path_factory)
+    assert (counts, faults) == read_bytes(LIST.encode(), tmp_path_factory) and next(iter(counts)).name == name
+
+
+@SEEDED
+@given(st.text("0123456789/ -+_²", max_size=16))
+def test_a_shard_is_a_part_of_the_whole_or_is_refused(text):
+    try:
+        part, parts = parse_shard(text)
+    except ValueError as error:
+        assert "expected" in str(error)
+    else:
+        assert 0 <= part < parts
+
+
+@pytest.mark.parametrize("start", [f"MIOpenDriver {LINE}", TAIL, LIST.splitlines()[1]])
+def test_a_line_past_the_limit_is_refused_and_the_next_is_read(start, command):
+    lead, following = (HEADER, LIST.splitlines()[2]) if "," in start else ("", LINE)
+    result = command("list", "-", input=f"{lead}{start}{' ' * 10**6}9\n{following}\n")
+    assert "longer than 65,536 characters" in result.stderr and len(result.stdout.splitlines()) == 1

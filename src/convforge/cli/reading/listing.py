@@ -16,6 +16,7 @@ from ..cases import DIRECTIONS, Case
 from . import ck, miopen, table
 
 MAX_LINE = 1 << 16  # characters
+_TOO_LONG = f"it is longer than {MAX_LINE:,} characters"
 _TITLE_LINES = 20  # may come before a CSV header
 
 Counts: TypeAlias = dict[Case, collections.Counter[str]]  # a direction that is only named counts 0
@@ -86,14 +87,16 @@ def _in_log(lines: Iterable[str]) -> Iterator[tuple[int, Calls | str]]:
         while line.endswith(" \\\n") and len(line) < MAX_LINE and _calls(line):  # a shell's continued line
             line = line[:-2] + next(numbered, (0, ""))[1]
         if calls := _calls(line):
-            yield number, calls if len(line) < MAX_LINE else f"it is longer than {MAX_LINE:,} characters"
+            yield number, calls if len(line) < MAX_LINE else _TOO_LONG
 
 
 def _in_table(lines: Iterable[str], skipped: int) -> Iterator[tuple[int, Calls | str]]:
-    rows = csv.reader(lines, skipinitialspace=True)
+    rows = csv.reader((line if len(line) < MAX_LINE else "\0" for line in lines), skipinitialspace=True)
     header = table.parse_header(next(rows))
     for cells in rows:
         try:
+            if cells == ["\0"]:  # what is left of the line might pass for a row
+                raise ValueError(_TOO_LONG)
             if "\ufffd" in (text := "".join(cells)):
                 raise ValueError("it is not UTF-8 text; save the file as CSV UTF-8")
             for case in table.parse_row(header, cells) if text.strip() and not text.startswith("#") else ():
