@@ -1,19 +1,26 @@
 """What `test_compile` runs: plan meta tensors for a GPU, and compile the steps."""
 
+import itertools
 import random
 import re
 import subprocess
 import sys
 import tempfile
+import warnings
 
+import large
 import torch
 import torch.nn.functional as F
 import triton
 from expressions import BINARY, UNARY
 from problems import draw_pool, hooks
+from triton.backends.nvidia.compiler import get_ptxas
 
 import convforge as cf
+from convforge.cli.selftest.cases import KINDS, kind_of
+from convforge.cli.selftest.convolutions import CALLS
 from convforge.cli.selftest.pools import CALLS as POOL_CALLS
+from convforge.kernels import usable
 from convforge.planning.program import program_for
 from convforge.runtime import compiler, cuda
 from convforge.runtime import device as devices
@@ -68,7 +75,7 @@ def hopper_tiles(call):
             with tempfile.TemporaryDirectory() as folder:
                 with open(f"{folder}/kernel.ptx", "w") as file:
                     file.write(ptx)
-                command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
+                command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
                 log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
             assert "wgmma.mma_async" in ptx and "serialized" not in log, (candidate.name, log)
             assert re.search(r"\b0 bytes spill stores", log), (candidate.name, log)
@@ -175,5 +182,41 @@ def workspaces():
     print(max(excess))
 
 
+def selftest_kinds():
+    """How many kernels the self-test draws on an H100, and of which families."""
+    programs = [kind_of(0, number, devices.H100).program() for number in range(KINDS)]
+    print(len({compiler.identity(step, devices.H100) for program in programs for step in program.steps}))
+    found = {program.kernel.partition("_")[0] for program in programs}
+    print(*set(usable(devices.H100)) - found)
+
+
+def large_layers():
+    """Each family's integers fit the types that it gives them, and none builds an im2col buffer."""
+    for layer, call in itertools.product(large.LAYERS.values(), CALLS):
+        args, options, out = layer.arguments(call, *layer.tensors("meta"), layer.window)
+        plan = cf.plan(getattr(cf, call), *args, out=out, **options)
+        assert program(plan, devices.H100).workspace_bytes < plan.bytes + 64e6
+        for each in large.families(layer, call, devices.H100).values():
+            print(each.kernel.partition("_")[0], len({compiler.identity(step, devices.H100) for step in each.steps}))
+
+
+def one_layer():
+    """It also runs, if there is a GPU."""
+    print(*(kernel.name for kernel in compiled(program(layer("conv", 1, torch.float16), devices.H100))))
+    if torch.cuda.is_available():
+        x = torch.ones(4, 12, 256, dtype=torch.float16, device="cuda").movedim(-1, 1)
+        assert (cf.conv(x, x[:1, :, :3].repeat(256, 1, 1)) == 768).all()
+
+
+def without_gluon(cause):
+    if cause == "unknown":
+        triton.__version__ = "99.0.0"
+    else:
+        sys.modules["triton.experimental.gluon.language._semantic"] = None
+    for call in ("conv", "conv_backward_data", "conv_backward_weight"):
+        print(program(layer(call, 2, torch.float16), devices.H100).kernel)
+
+
 if __name__ == "__main__":
+    warnings.filterwarnings("always", ".*convforge")
     globals()[sys.argv[1]](*sys.argv[2:])

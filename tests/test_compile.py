@@ -3,17 +3,22 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 
-def offline(*args):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+def finished(*args, **variables):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)} | variables
     script = Path(__file__).with_name("offline.py")
     done = subprocess.run([sys.executable, script, *args], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout
+    return done
+
+
+def offline(*args, **variables):
+    return finished(*args, **variables).stdout
 
 
 @pytest.mark.parametrize("call", ["conv", "conv_backward_data", "conv_backward_weight"])
@@ -52,3 +57,35 @@ def test_fifty_image_sizes_need_at_most_six_kernels():
 
 def test_workspace_stays_under_the_size_of_the_tensors_plus_64_mb():
     assert int(offline("workspaces")) < 64e6
+
+
+def test_the_self_test_reaches_every_family_with_about_300_kernels():
+    count, *missed = offline("selftest_kinds").split()
+    assert 250 <= int(count) <= 350 and not missed
+
+
+def test_every_family_plans_layers_past_32_bits():
+    families = {"hopper", "direct", "thin", "planar", "patches", "folded", "portable", "naive"}
+    assert families <= set(offline("large_layers").split())
+
+
+def test_several_processes_fill_one_cold_cache(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: offline("one_layer", TRITON_CACHE_DIR=tmp_path), range(4))) == {"tap_gemm\n"}
+    made = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.cubin")}
+    offline("one_layer", TRITON_CACHE_DIR=tmp_path)
+    assert made and made == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.cubin")}
+
+
+def test_a_cache_that_cannot_be_written_costs_one_warning():
+    folder = Path(__file__, "cache")  # root would ignore a folder's permissions
+    done = finished("one_layer", TRITON_CACHE_DIR=folder, CONVFORGE_CACHE_DIR=folder)
+    assert done.stdout == "tap_gemm\n"
+    assert done.stderr.count("UserWarning") == 1 and "cannot keep kernels" in done.stderr
+
+
+@pytest.mark.parametrize("cause", ["unknown", "incomplete"])
+def test_a_triton_that_the_hopper_kernels_cannot_use_costs_one_warning(cause):
+    done = finished("without_gluon", cause)
+    assert [name.partition("_")[0] for name in done.stdout.split()] == ["portable"] * 3
+    assert done.stderr.count("UserWarning") == 1 and "portable kernels" in done.stderr

@@ -77,7 +77,7 @@ def winner(problem: Problem, device: Device, offered: Collection[str]) -> str | 
         if (entry["format"], entry["problem"]) == (FORMAT, described) and entry["kernel"] in offered:
             return entry["kernel"]
         _ignore("it is in another format, or names a kernel that cannot run here")
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         if any(path.parent.glob("*.json")):
             _ignore("it was timed with another version of the kernels")
     except (OSError, ValueError, TypeError, KeyError, RecursionError):
