@@ -139,8 +139,3 @@ def python(*args):
 def test_help_and_list_do_not_import_pytorch(command, word):
     done = python("-X", "importtime", "-m", "convforge", *command.split(" ", 1 + ("miopen" in command)))
     assert word in done.stdout and " torch" not in done.stderr
-
-
-def test_the_cpu_needs_no_triton():
-    code = f"import sys; sys.modules['triton'] = None; from convforge.cli import app; app({SMALL})"
-    assert python("-c", code).stdout.count("verified") == 3

@@ -1,0 +1,41 @@
+"""The samples on which PyTorch tests its own convolutions and pools."""
+
+import functools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from convforge.nn import functional
+
+pytest.importorskip("expecttest")  # which PyTorch's test helpers import
+
+
+@pytest.fixture(scope="module")
+def infos():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {info.name: info for info in op_db}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("name", ["conv", "conv_transpose", "max_pool", "avg_pool"])
+def test_results_and_gradients(name, rank, infos, anywhere, request):
+    ours, theirs = getattr(functional, name), getattr(F, f"{name}{rank}d")
+    ours = functools.partial(ours, rank=rank) if name.endswith("pool") else ours
+    samples = list(infos[f"nn.functional.{name}{rank}d"].sample_inputs("cpu", torch.float64, requires_grad=True))
+    if request.node.callspec.params["anywhere"] == "device":  # each is a compile, or a slow interpretation
+        small = [sample for sample in samples if sample.input.numel() <= (128 if "conv" in name else 1000)]
+        samples = random.Random(0).sample(small, 2 if "conv" in name else 6)
+    assert samples
+    for sample in samples:
+        args = (sample.input, *sample.args)
+        found = tree_leaves(ours(*tree_map_only(torch.Tensor, lambda t: t.to(anywhere), args), **sample.kwargs))
+        expected = tree_leaves(theirs(*args, **sample.kwargs))
+        leaves, dy = [arg for arg in args if isinstance(arg, torch.Tensor)], torch.randn_like(expected[0])
+        found += torch.autograd.grad(found[0], leaves, dy.to(anywhere))
+        expected += torch.autograd.grad(expected[0], leaves, dy)
+        torch.testing.assert_close(found, expected, check_device=False, msg=lambda text, s=sample: f"{s}\n{text}")
