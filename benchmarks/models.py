@@ -99,6 +99,8 @@ def main(
     Console().print(table(rows))
     if output:
         output.write_text(json.dumps(rows))
+    for child in multiprocessing.active_children():  # left to themselves, they can hang as they exit
+        child.kill()
 
 
 if __name__ == "__main__":

@@ -1,9 +1,22 @@
-"""Compile many plans for an H100 on every core, into Triton's cache. Needs no GPU."""
+"""Compile many plans for an H100 on every core, into Triton's cache. Needs no GPU.
+
+As a script, it compiles what the Makefile here runs through `convforge bench`, and the self-test's kernels.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
 
 from convforge import Plan
+from convforge.cli.cases import DEFAULT_LIST, DIRECTIONS, POOL_LIST
+from convforge.cli.epilogues import AFFINE, PLAIN, REQUANTIZE, RESIDUAL, STATISTICS, Epilogue
+from convforge.cli.layers import Layer
+from convforge.cli.pools import Pool
+from convforge.cli.reading.listing import read_cases
+from convforge.cli.selftest import compile_kinds
+from convforge.cli.selftest.cases import KINDS
 from convforge.ops import lookup
 from convforge.planning.program import Program, program_for
 from convforge.runtime import compiler
@@ -31,3 +44,27 @@ def precompile_calls() -> Iterator[None]:
     lookup._calls.clear()
     yield
     precompile([program_for(call.problem, H100) for call in lookup._calls.values()])
+
+
+def _fused(layer: Layer, epilogue: Epilogue) -> Plan:
+    return epilogue.inside(layer.plan)(*layer.factors("meta"), *epilogue.operands(layer, "meta"))
+
+
+def _benchmarked() -> Iterator[Plan]:
+    listed, formats = read_cases(DEFAULT_LIST), (True, False)
+    cases = [*listed, *read_cases(Path(__file__).with_name("held-out.csv"))]
+    cases += [replace(case, dtype="fp32") for case in listed]
+    jobs = [Layer(*each, precision="tf32") for each in product(cases, DIRECTIONS, formats)]
+    for job in (*jobs, *(Pool(*each) for each in product(read_cases(POOL_LIST), DIRECTIONS[:2], formats))):
+        yield job.plan(*job.factors("meta"))
+    for case in listed:
+        if case.family in ("dense", "pointwise"):
+            yield from (_fused(Layer(case, "forward").evenly_padded(), each) for each in (RESIDUAL, AFFINE, STATISTICS))
+        if case.family == "dense":
+            for dtype, epilogue in (("fp16", PLAIN), ("int8", REQUANTIZE), ("fp8", REQUANTIZE)):
+                yield _fused(Layer(replace(case, dtype=dtype), "forward"), epilogue)
+
+
+if __name__ == "__main__":
+    print(precompile(map(on_h100, _benchmarked())), "kernels for the benchmarks", flush=True)
+    print(compile_kinds(0, range(KINDS), H100), "for the self-test")

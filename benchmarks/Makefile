@@ -1,0 +1,36 @@
+# The figures of docs/performance.md, each in a file of its own. A second run goes on where the first one stopped.
+# Run precompile.py first: `convforge bench` compiles one kernel at a time.
+PYTHON ?= python3
+RESULTS ?= results
+export PYTHONPATH := $(abspath ../src)
+
+BENCH := $(PYTHON) -m convforge bench --csv
+RUN := $(PYTHON) -m convforge run -c 128 -k 128 --input 513x513 --padding 0 --dtype bf16 --direction forward
+
+conv = $(BENCH) $(RESULTS)/conv.csv --plot $(RESULTS)/speed.png
+held-out = $(BENCH) $(RESULTS)/held-out.csv held-out.csv
+tf32 = $(BENCH) $(RESULTS)/tf32.csv --dtype fp32 --precision tf32
+fused = $(BENCH) $(RESULTS)/fused.csv --suite fused --family dense,pointwise
+quantized = $(BENCH) $(RESULTS)/quantized.csv --suite quantized --family dense
+pool = $(BENCH) $(RESULTS)/pool.csv --suite pool
+tensor = $(BENCH) $(RESULTS)/tensor.csv --suite tensor
+choice = $(PYTHON) sweep.py && $(PYTHON) sweep.py held-out.csv
+host = $(PYTHON) overhead.py
+first-call = $(PYTHON) first_call.py
+models = $(PYTHON) models.py --output $(RESULTS)/models.json
+# The second batch has more than 2^31 elements.
+large-batch = $(RUN) -n 63 && $(RUN) -n 64
+
+FIGURES := conv held-out tf32 fused quantized pool tensor choice host first-call models large-batch
+
+.PHONY: all $(FIGURES)
+.NOTPARALLEL:
+.DELETE_ON_ERROR:
+
+all: $(FIGURES)
+
+$(FIGURES): %: $(RESULTS)/%.txt
+
+$(RESULTS)/%.txt:
+	mkdir -p $(RESULTS)
+	($($*)) > $@
