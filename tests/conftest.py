@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
 from memcheck import watch_memory
 from triton.runtime import interpreter
 
-from convforge.cli import app, bench
+from convforge.cli import app, bench, selftest
 from convforge.ops import describer, lookup
 from convforge.ops.traced import operators
 from convforge.runtime.device import CPU
@@ -92,6 +92,7 @@ def invoke(cpu, command, monkeypatch):
     """The same on the CPU back end."""
     torch.backends.cudnn.version()  # its first call fails if it sees a GPU, and then counts none
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(selftest, "describe", lambda device: CPU)
     return command
 
 

@@ -11,7 +11,7 @@ from problems import assert_exact, hooks
 from torch._dynamo.backends import registry
 
 import convforge as cf
-from convforge.cli.selftest.samples import TYPES, Sample, integers
+from convforge.cli.selftest.samples import Sample, integers
 from convforge.planning import choice
 from convforge.planning.program import program_for
 
@@ -26,10 +26,7 @@ def blocks(page, language):
 def run_python(page, folder):
     """From a file, since Triton reads a kernel's source."""
     (script := folder / "example.py").write_text(blocks(page, "python"), "utf-8")
-    try:
-        return runpy.run_path(str(script))
-    finally:
-        torch.set_default_device(None)
+    return runpy.run_path(str(script))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
@@ -57,7 +54,7 @@ def test_the_sample_list_is_read(command):
 def test_the_new_family_is_exact_with_any_fusion(device, tmp_path, monkeypatch):
     offers = run_python("adding-a-family", tmp_path)["offers"]
     monkeypatch.setattr(choice, "families", lambda kind, device: (offers,))
-    for seed, dtype in enumerate(TYPES):
+    for seed, dtype in enumerate((torch.float16, torch.float32)):
         args = (integers((2, 2, 150), dtype, device), integers((6, 1, 4), dtype, device))
         sample = Sample("conv", args, {"padding": [(3, 1)], "groups": 2})
         more = hooks(sample, seed)

@@ -9,12 +9,11 @@ from convforge.cli.selftest.samples import Sample, integers
 from convforge.cli.selftest.trial import try_case
 from convforge.planning.program import Program
 from convforge.runtime import launchers
-from convforge.runtime.device import CPU, describe
+from convforge.runtime.device import describe
 
 
 @pytest.mark.parametrize("shard", range(3))
-def test_the_cpu_back_end_passes(shard, invoke, monkeypatch):
-    monkeypatch.setattr(selftest, "describe", lambda device: CPU)
+def test_the_cpu_back_end_passes(shard, invoke):
     result = invoke("selftest", "--cases", 2 * KINDS, "--shard", f"{shard}/3")
     assert result.exit_code == 0 and "100 cases passed and 0 failed" in result.stdout, result.output
 
