@@ -79,6 +79,18 @@ def unravel(n: tl.tensor, sizes: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def locate_lanes(job: tl.tuple, lanes: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
+    """Each lane's digits, and whether it exists. Spare lanes repeat the last one.
+
+    The job has `lanes` in all. Their numbers unravel by `counts`, and `digit_of` puts the digits in the kernel's order.
+    """
+    program = tl.program_id(0).to(tl.int64) if job.counts[0].magic is None else tl.program_id(0)
+    lane = program * LANES + lanes
+    digits = unravel(tl.minimum(lane, job.lanes - 1), job.counts)
+    return [digits[position].to(tl.int32) for position in job.digit_of], lane < job.lanes
+
+
+@triton.jit
 def unpad(position: tl.tensor, border: Border) -> tl.tensor:
     """The input position that a position in the padded input repeats."""
     at = position - border.left

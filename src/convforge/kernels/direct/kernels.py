@@ -9,7 +9,18 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.access import Hook, Target, all_inside, await_inputs, evaluate, finish, read_factor, store, unravel
+from ..common.access import (
+    Hook,
+    Target,
+    all_inside,
+    await_inputs,
+    evaluate,
+    finish,
+    locate_lanes,
+    read_factor,
+    store,
+    unravel,
+)
 from .stencil import Walk
 
 
@@ -31,12 +42,9 @@ class Job(NamedTuple):
 
 @triton.jit
 def _locate(job: Job, lanes: tl.tensor, vector: tl.tensor) -> tl.tuple:
-    """A lane's groups, its other digits, and whether it exists. Spare lanes repeat the last one."""
-    program = tl.program_id(0).to(tl.int64) if job.counts[0].magic is None else tl.program_id(0)
-    lane = program * lanes.shape[0] + lanes
-    ordered = unravel(tl.minimum(lane, job.lanes - 1), job.counts)
-    digits = [ordered[position].to(tl.int32) for position in job.digit_of]
-    return (digits[0] * job.cluster + digits[1]) * vector.shape[1] + vector, digits[2:], lane < job.lanes
+    """A lane's groups, its other digits, and whether it exists."""
+    digits, live = locate_lanes(job, lanes, lanes.shape[0])
+    return (digits[0] * job.cluster + digits[1]) * vector.shape[1] + vector, digits[2:], live
 
 
 @triton.jit

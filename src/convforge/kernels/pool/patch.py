@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.access import address, all_inside, await_inputs
-from .windows import Job, Slide, deliver, join, locate, read, share, start, window_number
+from ..common.access import address, all_inside, await_inputs, locate_lanes
+from .windows import Job, Slide, deliver, join, read, share, start, window_number
 
 
 class Walk(NamedTuple):
@@ -135,11 +135,11 @@ def patch_pool(job: Job, walks: tl.tuple, spacing: tl.tensor, LANES: tl.constexp
     """A lane's channels lie `spacing` apart, or side by side, as one vector, if that is None."""
     await_inputs(job.overlap)
     if spacing is None:
-        digits, live = locate(job, tl.arange(0, LANES)[:, None], LANES)
+        digits, live = locate_lanes(job, tl.arange(0, LANES)[:, None], LANES)
         channel = digits[2] * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     else:  # a flat tile, since Triton's releases differ in which axis of a 2-D one they give to threads
         flat = tl.arange(0, CHANNELS * LANES)
-        digits, live = locate(job, flat % LANES, LANES)
+        digits, live = locate_lanes(job, flat % LANES, LANES)
         channel = digits[2] + flat // LANES * spacing
     zero, blocks = tl.cast(0, tl.int32), digits[3:]
     first_source, first_result = (digits[0], digits[1], channel), (digits[0], digits[1], channel)

@@ -6,8 +6,8 @@ A tile is [lanes, taps, channels]. No size is compiled in, since a global window
 import triton
 import triton.language as tl
 
-from ..common.access import await_inputs, unravel
-from .windows import Job, deliver, join, larger, locate, read, start
+from ..common.access import await_inputs, locate_lanes, unravel
+from .windows import Job, deliver, join, larger, read, start
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def wide_pool(
 ) -> None:
     """`walked` is the window's leading axes. It covers the others whole, and they are read as one: the last."""
     await_inputs(job.overlap)
-    digits, live = locate(job, tl.arange(0, LANES)[:, None, None], LANES)
+    digits, live = locate_lanes(job, tl.arange(0, LANES)[:, None, None], LANES)
     zero = tl.cast(0, tl.int32)
     place = (digits[0], digits[1], digits[2] * CHANNELS + tl.arange(0, CHANNELS)[None, None, :])
     origin = place

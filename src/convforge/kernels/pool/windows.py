@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ..common import maths
-from ..common.access import Hook, View, address, all_inside, finish, read_factor, unravel
+from ..common.access import Hook, View, address, all_inside, finish, read_factor
 
 
 class Slide(NamedTuple):
@@ -54,15 +54,6 @@ class Job(NamedTuple):
     accumulator: tl.constexpr
     empty: tl.constexpr  # the result of no taps, and so the value of padding
     overlap: tl.constexpr
-
-
-@triton.jit
-def locate(job: Job, lanes: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
-    """Each lane's digit along every axis, and whether it exists. Spare lanes repeat the last one."""
-    program = tl.program_id(0).to(tl.int64) if job.counts[0].magic is None else tl.program_id(0)
-    lane = program * LANES + lanes
-    digits = unravel(tl.minimum(lane, job.lanes - 1), job.counts)
-    return [digits[position].to(tl.int32) for position in job.digit_of], lane < job.lanes
 
 
 @triton.jit
