@@ -16,6 +16,7 @@ from precompile import accepted, on_h100, precompile
 from convforge import reference
 from convforge.cli.cases import DIRECTIONS, POOLS, Case
 from convforge.cli.layers import Layer
+from convforge.cli.options import parse_shard
 from convforge.cli.pools import Pool
 from convforge.cli.reading.table import as_pool
 
@@ -42,7 +43,7 @@ def main(
     shard: Annotated[str, typer.Option(help="Such as 0/4: every fourth problem, from the first.")] = "0/1",
     compile_only: bool = False,
 ) -> None:
-    first, step = map(int, shard.split("/"))
+    first, step = parse_shard(shard)
     cases = list(read(file, dtype, pooling))[first::step]
     layers = [Layer(case, d, precision="tf32") for case in cases for d in DIRECTIONS]
     if pooling:

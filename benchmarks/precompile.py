@@ -21,7 +21,6 @@ from convforge.ops import lookup
 from convforge.planning.program import Program, program_for
 from convforge.runtime import compiler
 from convforge.runtime.device import H100
-from convforge.runtime.steps import Launch
 
 
 def on_h100(plan: Plan, kernel: str | None = None) -> Program:
@@ -30,12 +29,12 @@ def on_h100(plan: Plan, kernel: str | None = None) -> Program:
 
 
 def accepted(plan: Plan) -> list[str]:
-    return [candidate.name for candidate in on_h100(plan).candidates if candidate.refusal is None]
+    return on_h100(plan).accepted
 
 
 def precompile(programs: Iterable[Program]) -> int:
     """Returns the number of distinct kernels."""
-    return compiler.compile_all((s for program in programs for s in program.steps if isinstance(s, Launch)), H100)
+    return compiler.compile_all((launch for program in programs for launch in program.launches), H100)
 
 
 @contextmanager

@@ -58,7 +58,7 @@ def families(layer, call, device):
     """A program for each that takes the layer. Going backward, the naive one would take minutes."""
     args, options, out = layer.arguments(call, *layer.tensors("meta"), layer.window)
     problem = cf.plan(getattr(cf, call), *args, out=out, **options)._call.problem
-    names = {each.name.partition("_")[0] for each in program_for(problem, device).candidates if not each.refusal}
+    names = {name.partition("_")[0] for name in program_for(problem, device).accepted}
     return {name: program_for(problem, device, name) for name in sorted(names - {"naive"} if call != "conv" else names)}
 
 

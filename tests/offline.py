@@ -153,8 +153,7 @@ def pools(target):
     for seed in range(20):
         problem = draw_pool(seed, "cpu", POOL_CALLS[seed % 4], wide=seed % 8 < 2)
         plan = problem.plan(**hooks(problem, seed) if seed % 3 == 0 else {})
-        names = [each.name for each in program(plan, device).candidates if each.refusal is None]
-        compiled(program(plan, device, names[-1]))
+        compiled(program(plan, device, program(plan, device).accepted[-1]))
     print(compiler.compiled_count())
 
 

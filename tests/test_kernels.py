@@ -10,12 +10,12 @@ import triton
 from problems import assert_exact, draw, hooks
 
 import convforge as cf
+from convforge.cli.selftest.cases import WIDE
 from convforge.cli.selftest.convolutions import CALLS, long_window, one_tap, patches, plain_window
 from convforge.cli.selftest.samples import Sample, integers, last, scattered
 from convforge.kernels.common import sums
 from convforge.problem.dtypes import FP8
 
-WIDE = (3, 20, 8, 24, 32, 64, 72, 96, 128, 192, 264)
 HOPPER_TYPES = (torch.float16, torch.float16, torch.bfloat16, torch.bfloat16, torch.float32, torch.int8, *FP8)
 
 

@@ -11,7 +11,6 @@ from ..ops.plans import Plan
 from ..problem.strided import extent
 from ..reference.checking import Comparison, compare
 from ..runtime import timing
-from ..runtime.steps import Launch
 from .jobs import Job
 from .tensors import TensorOp
 
@@ -25,7 +24,7 @@ def compile_together(plans: Iterable[Plan]) -> None:
     if programs and programs[0].device.backend in ("cuda", "hip"):
         from ..runtime.compiler import compile_all
 
-        compile_all((s for program in programs for s in program.steps if isinstance(s, Launch)), programs[0].device)
+        compile_all((launch for program in programs for launch in program.launches), programs[0].device)
 
 
 def _saturated(expected: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

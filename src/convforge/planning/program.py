@@ -8,7 +8,7 @@ from ..kernels.family import SPARE_WORKSPACE, Offer, Recipe, Refusal
 from ..problem import Problem
 from ..runtime import launchers
 from ..runtime.device import Device
-from ..runtime.steps import Step
+from ..runtime.steps import Launch, Step
 from . import store
 from .choice import choose, cut_as_named, preferences, survey
 
@@ -28,6 +28,15 @@ class Program:
     steps: tuple[Step, ...]
     workspace_bytes: int
     device: Device
+
+    @property
+    def accepted(self) -> list[str]:
+        """The names of the candidates that can run."""
+        return [candidate.name for candidate in self.candidates if candidate.refusal is None]
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
 
     @functools.cached_property
     def runner(self) -> launchers.Runner:

@@ -14,7 +14,7 @@ from rich.progress import track
 
 from ...runtime.device import Device, describe
 from ..machine import device_name
-from .cases import KINDS, case, kind_of, launches
+from .cases import KINDS, case, kind_of
 from .trial import try_case
 
 _PATIENCE_SECONDS = 600  # for one case, also under compute-sanitizer or in the interpreter
@@ -36,12 +36,13 @@ def _watched(title: str) -> Iterator[None]:
         timer.cancel()
 
 
-def compile_kinds(seed: int, numbers: Sequence[int], device: Device, most: int | None = None) -> int:
-    """The kernels of those cases, in at `most` so many processes. Returns how many there are."""
+def compile_kinds(seed: int, numbers: Sequence[int], device: Device, shards: int = 1) -> int:
+    """The kernels of those cases, on one shard's share of the cores. Returns how many there are."""
     from ...runtime.compiler import compile_all
 
     programs = (kind_of(seed, kind, device).program() for kind in sorted({number % KINDS for number in numbers}))
-    return compile_all((launch for program in programs for launch in launches(program)), device, most)
+    cores = max(len(os.sched_getaffinity(0)) // shards, 1)
+    return compile_all((launch for program in programs for launch in program.launches), device, cores)
 
 
 def in_shard(count: int, shard: int, shards: int) -> list[int]:
@@ -51,11 +52,11 @@ def in_shard(count: int, shard: int, shards: int) -> list[int]:
 
 def selftest(seed: int, numbers: Sequence[int], device: torch.device, guard: int, shards: int) -> bool:
     """Returns whether every case passed."""
-    found, cores = describe(device), max((os.cpu_count() or 1) // shards, 1)
-    torch.set_num_threads(min(cores, torch.get_num_threads()))
+    found = describe(device)
+    torch.set_num_threads(max(torch.get_num_threads() // shards, 1))
     typer.echo(f"Running {len(numbers):,} cases of seed {seed} on {device_name(device)}.")
     if found.backend in ("cuda", "hip"):
-        typer.echo(f"They use {compile_kinds(seed, numbers, found, cores)} kernels.")
+        typer.echo(f"They use {compile_kinds(seed, numbers, found, shards)} kernels.")
     families: collections.Counter[str] = collections.Counter()
     failed, console = 0, Console(stderr=True)
     for number in track(numbers, "", console=console, transient=True, disable=not console.is_terminal):

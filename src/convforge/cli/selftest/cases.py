@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ...planning.program import Program, program_for
-from ...problem import dtypes
+from ...problem import Problem, dtypes
 from ...runtime.device import Device
-from ...runtime.steps import Launch
 from . import convolutions, pools, tensors
 from .convolutions import long_window, one_tap, patches, plain_window
 from .fusions import FUSIONS
@@ -20,7 +19,7 @@ from .samples import ARRANGEMENTS, TYPES, Dice, Sample
 KINDS = 150
 _NEW_LAYERS, _NEW_IMAGES = 4, 20  # that a case tries before it keeps its kind's own sizes
 _ARRANGED = ("last", "last", "named", *ARRANGEMENTS)
-_WIDE = (3, 20, 8, 24, 32, 64, 72, 96, 128, 192, 264)
+WIDE = (3, 20, 8, 24, 32, 64, 72, 96, 128, 192, 264)
 
 Draw = Callable[[Dice, str, int, bool], Sample]  # its device, which of four calls, and whether it may be large
 
@@ -61,9 +60,9 @@ _NARROW = _convolution(channels=(1, 3, 8, 20, 40))
 # A part of a candidate's name, and problems that such candidates often take. A new family adds a line.
 # Their count is odd, so that each meets all four calls in turn.
 _SOURCES: tuple[tuple[str, Draw], ...] = (
-    *[("hopper", _convolution(channels=_WIDE))] * 3,
-    ("hopper", _convolution(channels=_WIDE, call="conv_backward_weight")),
-    ("hopper", _convolution(channels=_WIDE, window=one_tap, tiled=True)),
+    *[("hopper", _convolution(channels=WIDE))] * 3,
+    ("hopper", _convolution(channels=WIDE, call="conv_backward_weight")),
+    ("hopper", _convolution(channels=WIDE, window=one_tap, tiled=True)),
     ("hopper", _convolution(channels=(2, 4, 6, 8, 24), groups=(4, 8, 24))),
     ("_halo", _convolution(channels=(16, 24, 32, 64, 96), window=plain_window)),
     ("direct", _convolution(channels=(1, 1, 1, 1, 2, 3), groups=(2, 4, 8, 12))),
@@ -106,12 +105,11 @@ class Kind(NamedTuple):
         dice = Dice.seeded(self.seed, layer, image)
         return _with_outs(self.draw(dice, place, self.call, self.device.backend != "interpreter"), dice.kind)
 
-    def program(self, layer: object = 0, image: object = 0) -> Program:
-        return program_for(self.sample(layer, image, "meta").plan()._call.problem, self.device, self.kernel)
+    def problem(self, layer: object = 0, image: object = 0) -> Problem:
+        return self.sample(layer, image, "meta").plan()._call.problem
 
-
-def launches(program: Program) -> list[Launch]:
-    return [step for step in program.steps if isinstance(step, Launch)]
+    def program(self) -> Program:
+        return program_for(self.problem(), self.device, self.kernel)
 
 
 def _binaries(program: Program) -> set[Hashable]:
@@ -119,7 +117,7 @@ def _binaries(program: Program) -> set[Hashable]:
         return set()
     from ...runtime.compiler import identity
 
-    return {identity(launch, program.device) for launch in launches(program)}
+    return {identity(launch, program.device) for launch in program.launches}
 
 
 @functools.lru_cache(maxsize=KINDS)
@@ -130,22 +128,26 @@ def kind_of(seed: int, number: int, device: Device) -> Kind:
         wanted, draw = "portable", _NARROW if device.backend == "interpreter" else draw
     for attempt in range(1 if device.backend == "cpu" else 80):
         kind = Kind(f"{seed} {number} {attempt}", draw, (seed + number + attempt // 20) % 4, device)
-        names = [each.name for each in kind.program().candidates if each.refusal is None]
+        names = kind.program().accepted
         if matches := [name for name in names if name.startswith(wanted) or name.endswith(wanted)]:
             break
     return kind._replace(kernel=Random(kind.seed).choice(matches or [name for name in names if name != "naive"]))
 
 
+@functools.lru_cache(maxsize=KINDS)
+def _binaries_of(kind: Kind) -> set[Hashable]:
+    return _binaries(kind.program())
+
+
 def case(seed: int, number: int, device: Device) -> tuple[Sample, str | None]:
     """A sample on the CPU, and the candidate that must run it."""
     kind = kind_of(seed, number % KINDS, device)
-    known = _binaries(kind.program())
     found: tuple[object, object] = (0, 0)
     layers = itertools.chain((f"{number} {i}" for i in range(_NEW_LAYERS)), [0] * _NEW_IMAGES)
     for attempt, layer in enumerate(layers if number >= KINDS else ()):
-        offered = kind._replace(kernel=None).program(layer, image := f"{number} {attempt}").candidates
-        accepts = any(each.name == kind.kernel and each.refusal is None for each in offered)
-        if accepts and _binaries(kind.program(layer, image)) <= known:
+        problem = kind.problem(layer, image := f"{number} {attempt}")
+        accepts = kind.kernel in program_for(problem, device, None).accepted
+        if accepts and _binaries(program_for(problem, device, kind.kernel)) <= _binaries_of(kind):
             found = (layer, image)
             break
     torch.manual_seed(Random(f"{seed} {number}").getrandbits(63))

@@ -1,23 +1,20 @@
 """Fusions for a random convolution or pool, as more of its arguments. Each keeps its results exact."""
 
+import inspect
 from random import Random
 from typing import Any
 
 import torch
 
+from ... import signatures
 from ...fusion.binding import fuse
 from .samples import Sample, integers
 
-_FACTORS = {
-    "conv": ("x", "w"),
-    "conv_transpose": ("x", "w"),
-    "conv_backward_data": ("dy", "w"),
-    "conv_backward_weight": ("x", "dy"),
-    "max_pool": ("x",),
-    "avg_pool": ("x",),
-    "max_pool_backward": ("dy",),
-    "avg_pool_backward": ("dy",),
-}
+
+def _prologues(sample: Sample) -> list[str]:
+    """Their keywords, in the order of the factors."""
+    parameters = inspect.signature(getattr(signatures, sample.call)).parameters
+    return [name for name in parameters if name.endswith("_op")]
 
 
 def _like_the_result(sample: Sample) -> torch.Tensor:
@@ -54,18 +51,16 @@ def converted(sample: Sample, rng: Random) -> dict[str, Any]:
 
 def everything(sample: Sample, rng: Random) -> dict[str, Any]:
     """Extra A, B and D tensors, a second result and a sum."""
-    skip, (a, b, *_), names = _like_the_result(sample), sample.args, _FACTORS[sample.call]
+    skip, (a, b, *_), names = _like_the_result(sample), sample.args, _prologues(sample)
     axes = tuple(rng.sample(range(skip.dim()), rng.randint(1, skip.dim())))
 
     def epilogue(total: torch.Tensor, vector: torch.Tensor, skip: torch.Tensor) -> tuple[torch.Tensor, ...]:
         value = total * vector + skip
         return value, value.clamp(-3, 3).float().sum(axes), total > 0
 
-    more = {f"{names[0]}_op": fuse(lambda value, extra: (value + extra).clamp(min=-6) + 1, _broadcast(a, rng))}
+    more = {names[0]: fuse(lambda value, extra: (value + extra).clamp(min=-6) + 1, _broadcast(a, rng))}
     for name in names[1:]:
-        more[f"{name}_op"] = fuse(
-            lambda value, extra: (value * extra).clamp(-4, 4), integers(b.shape, torch.int8, b.device)
-        )
+        more[name] = fuse(lambda value, extra: (value * extra).clamp(-4, 4), integers(b.shape, torch.int8, b.device))
     return more | {"epilogue": fuse(epilogue, _broadcast(skip, rng), skip)}
 
 

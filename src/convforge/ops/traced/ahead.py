@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ...planning.program import Program, program_for
 from ...problem import dtypes
 from ...runtime.device import Device, describe
-from ...runtime.steps import Launch
 from .nodes import hint, value
 from .operators import planned
 from .spec import Spec
@@ -46,6 +45,6 @@ def compile_ahead(nodes: Sequence[Node]) -> None:
     from ...runtime.compiler import compile_all
 
     if (device := describe(value(nodes[0])[0].device)).backend != "interpreter":
-        steps = [step for program in programs(nodes, device) for step in program.steps if isinstance(step, Launch)]
+        steps = [step for program in programs(nodes, device) for step in program.launches]
         with _disable_current_modes():
             compile_all(steps, device, get_compile_threads())
