@@ -11,7 +11,7 @@ from problems import assert_exact, hooks
 from torch._dynamo.backends import registry
 
 import convforge as cf
-from convforge.cli.selftest.samples import Sample, integers
+from convforge.cli.selftest.samples import TYPES, Sample, integers
 from convforge.planning import choice
 from convforge.planning.program import program_for
 
@@ -54,7 +54,7 @@ def test_the_sample_list_is_read(command):
 def test_the_new_family_is_exact_with_any_fusion(device, tmp_path, monkeypatch):
     offers = run_python("adding-a-family", tmp_path)["offers"]
     monkeypatch.setattr(choice, "families", lambda kind, device: (offers,))
-    for seed, dtype in enumerate((torch.float16, torch.float32)):
+    for seed, dtype in enumerate(TYPES):
         args = (integers((2, 2, 150), dtype, device), integers((6, 1, 4), dtype, device))
         sample = Sample("conv", args, {"padding": [(3, 1)], "groups": 2})
         more = hooks(sample, seed)

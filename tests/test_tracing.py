@@ -81,8 +81,13 @@ def test_the_operator_passes_opcheck_and_has_two_derivatives(seed, cpu):
     torch.compile(as_function(problem), backend=record, fullgraph=True)(*tensors)
     ((op, args),) = capture.calls
     torch.library.opcheck(op, args)
-    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):  # a maximum of padding alone is infinite
-        assert check(lambda *t: op(args[0], list(t), args[2])[0].nan_to_num(neginf=0), args[1], fast_mode=True)
+
+    def result(*tensors):
+        y = op(args[0], list(tensors), args[2])[0]
+        return y.masked_fill(y.isneginf(), 0)  # the maximum of padding alone
+
+    assert torch.autograd.gradcheck(result, args[1], fast_mode=True)
+    assert torch.autograd.gradgradcheck(result, args[1], fast_mode=True)
 
 
 def block(total, scale, skip):
