@@ -181,9 +181,14 @@ def test_a_plan_runs_between_graphs(cpu):
     same(torch.compile(lambda x: plan(x + 1, w) * 2, backend="eager")(x), cf.conv(x + 1, w) * 2)
 
 
-def test_the_very_first_call_may_be_compiled():
+@pytest.mark.parametrize(
+    "tracer", ['torch.compile(fn, backend="eager", fullgraph=True)', "make_fx(fn)(torch.zeros(1, 2, 3))"]
+)
+def test_the_very_first_call_may_be_traced(tracer):
     code = f"""import sys; sys.path[:0] = {sys.path}; import torch, convforge as cf
-f = torch.compile(lambda x: cf.conv(x, x, epilogue=torch.neg), backend="eager", fullgraph=True)
+from torch.fx.experimental.proxy_tensor import make_fx
+fn = lambda x: cf.conv(x, x, epilogue=torch.neg)
+f = {tracer}
 print(f(torch.ones(1, 2, 3)).item())"""
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "-6.0\n"
 

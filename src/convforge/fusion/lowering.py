@@ -99,7 +99,8 @@ def _power(base: Term, exponent: Term) -> Term:
 
 
 def _clamp_passes_ties() -> bool:
-    with torch.inference_mode(False), torch.enable_grad():
+    """The first call, and so this import, may come from inside a tracer."""
+    with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableTorchDispatch():
         x = torch.zeros((), device="cpu", requires_grad=True)
         backward: Any = x.clamp_min(0).grad_fn
         return bool(backward(torch.ones_like(x)))
