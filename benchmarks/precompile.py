@@ -11,7 +11,7 @@ from pathlib import Path
 
 from convforge import Plan
 from convforge.cli.cases import DEFAULT_LIST, DIRECTIONS, POOL_LIST
-from convforge.cli.epilogues import AFFINE, PLAIN, REQUANTIZE, RESIDUAL, STATISTICS, Epilogue
+from convforge.cli.epilogues import FUSED, QUANTIZED, Epilogue
 from convforge.cli.layers import Layer
 from convforge.cli.pools import Pool
 from convforge.cli.reading.listing import read_cases
@@ -58,9 +58,9 @@ def _benchmarked() -> Iterator[Plan]:
         yield job.plan(*job.factors("meta"))
     for case in listed:
         if case.family in ("dense", "pointwise"):
-            yield from (_fused(Layer(case, "forward").evenly_padded(), each) for each in (RESIDUAL, AFFINE, STATISTICS))
+            yield from (_fused(Layer(case, "forward").evenly_padded(), each) for each in FUSED)
         if case.family == "dense":
-            for dtype, epilogue in (("fp16", PLAIN), ("int8", REQUANTIZE), ("fp8", REQUANTIZE)):
+            for dtype, epilogue in QUANTIZED.items():
                 yield _fused(Layer(replace(case, dtype=dtype), "forward"), epilogue)
 
 

@@ -10,7 +10,7 @@ import triton
 from problems import assert_exact, draw, hooks
 
 import convforge as cf
-from convforge.cli.selftest.cases import WIDE
+from convforge.cli.selftest.cases import HALO, WIDE
 from convforge.cli.selftest.convolutions import CALLS, long_window, one_tap, patches, plain_window
 from convforge.cli.selftest.samples import Sample, integers, last, scattered
 from convforge.kernels.common import sums
@@ -131,7 +131,7 @@ def test_hopper(seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(32))
 def test_hopper_halo(seed):
-    problem = hopper_problem(seed, "_halo", channels=(16, 24, 32, 64, 96))
+    problem = hopper_problem(seed, "_halo", channels=HALO)
     more = hooks(problem, seed) if seed % 3 == 2 else {}
     names = [name for name in problem.accepted("hopper", **more) if "_halo" in name] or ["hopper"]
     assert_exact(problem.plan(kernel=random.Random(seed).choice(names), **more)(), problem.reference(**more))

@@ -57,3 +57,6 @@ REQUANTIZE = Epilogue("scale each channel", torch.mul, 1)
 RESIDUAL = Epilogue("bias + residual + ReLU", _residual_relu, 1, 1)
 AFFINE = Epilogue("scale + shift + SiLU + residual", _affine_silu, 2, 1)
 STATISTICS = Epilogue("result + sum + sum of squares", _statistics)
+
+FUSED = (RESIDUAL, AFFINE, STATISTICS)
+QUANTIZED = {"fp16": PLAIN, "int8": REQUANTIZE, "fp8": REQUANTIZE}

@@ -17,7 +17,7 @@ from ..reference import check
 from ..runtime.timing import Timed
 from .bench import Contest, Lineup, Score
 from .cases import POOLS, standard_layouts
-from .epilogues import AFFINE, PLAIN, REQUANTIZE, RESIDUAL, STATISTICS, Epilogue
+from .epilogues import FUSED, QUANTIZED, RESIDUAL, Epilogue
 from .jobs import Job, require_runnable
 from .layers import Layer, random_tensor
 from .machine import require_memory
@@ -93,7 +93,7 @@ def _fused(layer: Layer, epilogue: Epilogue, device: torch.device) -> Lineup:
 def _quantized(layer: Layer, device: torch.device) -> Lineup:
     """int8 and fp8 scale each channel and store their own type, as a quantized network does."""
     lineup = Lineup({}, {}, {f"{dtype} over fp16": Score(dtype, ("fp16",)) for dtype in ("int8", "fp8")})
-    for dtype, epilogue in (("fp16", PLAIN), ("int8", REQUANTIZE), ("fp8", REQUANTIZE)):
+    for dtype, epilogue in QUANTIZED.items():
         each = replace(layer, case=replace(layer.case, dtype=dtype))
         inputs, ours = (*_factors(each, device), *epilogue.operands(each, device)), epilogue.inside(each.ours())
         epilogue.verify(each, ours(*inputs), each.expected(inputs[0], inputs[1]), *inputs[2:])
@@ -177,7 +177,7 @@ def plain(entries: Sequence[Entry]) -> Iterator[Contest]:
 
 
 def fused(entries: Sequence[Entry]) -> Iterator[Contest]:
-    for epilogue, layer in itertools.product((RESIDUAL, AFFINE, STATISTICS), _forward_layers(entries)):
+    for epilogue, layer in itertools.product(FUSED, _forward_layers(entries)):
         yield Contest(epilogue.label, layer.case.name, layer.case.family, functools.partial(_fused, layer, epilogue))
 
 

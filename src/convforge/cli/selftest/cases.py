@@ -20,6 +20,7 @@ KINDS = 150
 _NEW_LAYERS, _NEW_IMAGES = 4, 20  # that a case tries before it keeps its kind's own sizes
 _ARRANGED = ("last", "last", "named", *ARRANGEMENTS)
 WIDE = (3, 20, 8, 24, 32, 64, 72, 96, 128, 192, 264)
+HALO = (16, 24, 32, 64, 96)
 
 Draw = Callable[[Dice, str, int, bool], Sample]  # its device, which of four calls, and whether it may be large
 
@@ -64,7 +65,7 @@ _SOURCES: tuple[tuple[str, Draw], ...] = (
     ("hopper", _convolution(channels=WIDE, call="conv_backward_weight")),
     ("hopper", _convolution(channels=WIDE, window=one_tap, tiled=True)),
     ("hopper", _convolution(channels=(2, 4, 6, 8, 24), groups=(4, 8, 24))),
-    ("_halo", _convolution(channels=(16, 24, 32, 64, 96), window=plain_window)),
+    ("_halo", _convolution(channels=HALO, window=plain_window)),
     ("direct", _convolution(channels=(1, 1, 1, 1, 2, 3), groups=(2, 4, 8, 12))),
     ("direct", _convolution(channels=(1,), groups=(3, 4, 16), window=long_window)),
     ("thin", _convolution(channels=(1, 3, 4, 24), groups=(1, 1, 2))),
