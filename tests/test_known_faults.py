@@ -19,7 +19,7 @@ BACKWARD_DATA = {
 
 
 def every_candidate(call, *args, **options):
-    names = [each.name for each in cf.plan(call, *args, **options).candidates if each.refusal is None]
+    names = cf.plan(call, *args, **options)._accepted
     compile_together(plans := [cf.plan(call, *args, kernel=name, **options) for name in names])
     return plans
 

@@ -16,7 +16,7 @@ from .trial import Trial, compile_together
 
 def fastest(trial: Trial) -> tuple[str, dict[str, float], list[str]]:
     """Stores the winner. Returns it, the time of every candidate, and the faults of any that were wrong."""
-    names = [each.name for each in trial.chosen.candidates if each.refusal is None]
+    names = trial.chosen._accepted
     plans = {name: trial.plan(name) for name in names if name != "naive" or len(names) == 1}
     compile_together(plans.values())
     faults = []

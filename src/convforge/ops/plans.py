@@ -35,6 +35,10 @@ class Plan:
         return self._call.program.candidates if self._call.program else ()
 
     @property
+    def _accepted(self) -> list[str]:
+        return self._call.program.accepted if self._call.program else []
+
+    @property
     def steps(self) -> tuple[str, ...]:
         """The kernels in order: the main one, with any "prologue", "repack" and "reduce" passes."""
         return tuple(step.label for step in self._call.program.steps) if self._call.program else ()

@@ -114,7 +114,7 @@ def drive(command: Command, device: torch.device) -> bool:
     torch.manual_seed(0)
     trial = Trial(job, _tensors(command, job, device))
     if command.only_lists:
-        echo("\n".join(each.name for each in trial.chosen.candidates if each.refusal is None))
+        echo("\n".join(trial.chosen._accepted))
         return True
     _introduce(command, trial)
     if command.verify:

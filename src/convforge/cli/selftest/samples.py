@@ -41,7 +41,7 @@ class Sample:
         return getattr(reference, self.call)(*self.args, **self.options | more)
 
     def accepted(self, family: str = "", **more: Any) -> list[str]:
-        return [c.name for c in self.plan(**more).candidates if c.refusal is None and c.name.startswith(family)]
+        return [name for name in self.plan(**more)._accepted if name.startswith(family)]
 
     def given(self, **more: Any) -> "Sample":
         return replace(self, options=self.options | more)
