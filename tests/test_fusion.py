@@ -116,9 +116,9 @@ def test_random_fusions_and_gradients_match_eager_float64(seed, anywhere):
 
 def test_padding_stays_zero_under_a_prologue(anywhere):
     x, w = torch.zeros(1, 32, 3, device=anywhere).half(), torch.ones(8, 32, 3, device=anywhere).half()
-    for candidate in cf.plan(cf.conv, x, w, padding=1).candidates:
-        if candidate.refusal is None and not candidate.name.endswith("pingpong"):
-            y = cf.plan(cf.conv, x, w, padding=1, x_op=lambda v: v + 1, kernel=candidate.name)()
+    for name in cf.plan(cf.conv, x, w, padding=1)._accepted:
+        if not name.endswith("pingpong"):
+            y = cf.plan(cf.conv, x, w, padding=1, x_op=lambda v: v + 1, kernel=name)()
             assert y[0, 0].tolist() == [64, 96, 64]
 
 

@@ -231,7 +231,7 @@ def test_very_many_slices_are_added_in_two_steps(device, monkeypatch):
 
 
 def families(plan):
-    return sorted({candidate.name.partition("_")[0] for candidate in plan.candidates if candidate.refusal is None})
+    return sorted({name.partition("_")[0] for name in plan._accepted})
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, *FP8])
