@@ -67,18 +67,18 @@ def layer(call, rank, dtype, c=256, k=256, size=12, batch=4, first=False, taps=3
 def hopper_tiles(call):
     sizes = ((256, 256, 2, 3), (96, 96, 1, 3), (128, 128, 1, 3), (32, 256, 1, 1))
     plans, seen = [layer(call, 2, torch.float16, c, k, stride=s, taps=f) for c, k, s, f in sizes], set()
-    for plan, candidate in [(p, each) for p in plans for each in program(p, devices.H100).candidates]:
-        if candidate.name.startswith("hopper") and candidate.refusal is None and candidate.name not in seen:
-            seen.add(candidate.name)
-            kernels = compiled(program(plan, devices.H100, candidate.name))
+    for plan, name in [(p, each) for p in plans for each in program(p, devices.H100).accepted]:
+        if name.startswith("hopper") and name not in seen:
+            seen.add(name)
+            kernels = compiled(program(plan, devices.H100, name))
             ptx = next(kernel.asm["ptx"] for kernel in kernels if "gemm" in kernel.name)
             with tempfile.TemporaryDirectory() as folder:
                 with open(f"{folder}/kernel.ptx", "w") as file:
                     file.write(ptx)
                 command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
                 log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-            assert "wgmma.mma_async" in ptx and "serialized" not in log, (candidate.name, log)
-            assert re.search(r"\b0 bytes spill stores", log), (candidate.name, log)
+            assert "wgmma.mma_async" in ptx and "serialized" not in log, (name, log)
+            assert re.search(r"\b0 bytes spill stores", log), (name, log)
     print(len(seen))
 
 
