@@ -25,6 +25,9 @@ from convforge.planning.program import program_for
 from convforge.runtime import compiler, cuda
 from convforge.runtime import device as devices
 
+# What a masked load leaves in a register, where its sign has spread over the neighbouring elements.
+SMEARED_FILLER = re.compile(r"mov\.u(16|32) %\w+, 0xffffffff[0-9a-f]{8};")
+
 
 def last(*shape, dtype=torch.float16):
     return torch.empty(shape[0], *shape[2:], shape[1], dtype=dtype, device="meta").movedim(-1, 1)
@@ -52,6 +55,7 @@ def compiled(program):
         if program.device.backend == "cuda":
             assert cuda.can_launch(step, kernel), step.label
             assert not idle_barriers(kernel.asm["ttgir"]), step.label
+            assert not SMEARED_FILLER.search(kernel.asm["ptx"]), step.label
     return kernels
 
 
@@ -154,6 +158,8 @@ def pools(target):
         problem = draw_pool(seed, "cpu", POOL_CALLS[seed % 4], wide=seed % 8 < 2)
         plan = problem.plan(**hooks(problem, seed) if seed % 3 == 0 else {})
         compiled(program(plan, device, program(plan, device).accepted[-1]))
+    for kernel in ("pool_patch_1x1x8", "pool_wide_4x32x16"):
+        compiled(program(cf.plan(cf.max_pool, last(2, 16, 9, 9, dtype=torch.int8), 7, padding=1), device, kernel))
     print(compiler.compiled_count())
 
 

@@ -45,6 +45,12 @@ def test_hooks(seed, device):
     assert_agrees(problem, some_candidate(problem, "pool_wide" if seed % 8 < 2 else "pool", seed, **more), **more)
 
 
+def test_padding_never_wins_over_negative_bytes(device):
+    x = last(torch.full((1, 8, 4, 4), -100, dtype=torch.int8, device=device))
+    for kernel in cf.plan(cf.max_pool, x, 4, padding=1)._accepted:
+        assert cf.plan(cf.max_pool, x, 4, padding=1, kernel=kernel)().eq(-100).all(), kernel
+
+
 @pytest.mark.parametrize("seed", range(400))
 def test_cpu(seed, cpu):
     problem = draw_pool(seed, cpu, wide=seed % 10 == 0)

@@ -58,7 +58,8 @@ class Job(NamedTuple):
 
 @triton.jit
 def _tap(job: Job, view: View, place: tl.tuple, inside: tl.tuple) -> tl.tensor:
-    if job.source.function is None and view.pointer.dtype.element_ty == view.dtype and not view.dtype.is_fp8():
+    # Not for bytes: in a vector load, Triton spreads the sign of a negative integer filler over its neighbours.
+    if job.source.function is None and view.pointer.dtype.element_ty == view.dtype and view.dtype.itemsize > 1:
         pointer, mask = address(view, place, inside)
         value = tl.load(pointer, mask, job.empty).to(job.accumulator)
     else:
