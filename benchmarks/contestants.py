@@ -59,6 +59,16 @@ def save_reference(entry: Entry, folder: Path) -> None:
     torch.cuda.empty_cache()
 
 
+def precompile_step(entry: Entry) -> None:
+    """Autocast ignores meta tensors, so these start with the types that it would give a convolution."""
+    model, x = build(entry, torch.bfloat16, "meta")
+    for module in model.modules():
+        if isinstance(module, torch.nn.modules.conv._ConvNd) and module.bias is not None:
+            module.bias = torch.nn.Parameter(module.bias.float())
+    with precompile_calls():
+        loss_of(cf.convert(model)(x)).backward()
+
+
 class _Compiled(Exception):
     """Stops the first call before it reaches the GPU."""
 
@@ -75,9 +85,7 @@ class Contestant:
             self._compile(cf.nn.backend if entry.ours else lookup_backend("inductor"))
         elif entry.ours:
             cf.convert(self.model)
-            model, x = build(entry, torch.bfloat16, "meta")
-            with precompile_calls():
-                loss_of(cf.convert(model)(x)).backward()
+            precompile_step(entry)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.002, momentum=0.9, fused=True)
 
     def _compile(self, backend: Any) -> None:
