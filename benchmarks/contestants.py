@@ -59,12 +59,20 @@ def save_reference(entry: Entry, folder: Path) -> None:
     torch.cuda.empty_cache()
 
 
+def _weight_gradient(layer: Any, inputs: tuple[torch.Tensor], y: torch.Tensor) -> None:
+    window = {name: getattr(layer, name) for name in ("stride", "padding", "dilation", "groups")}
+    factors = (y, *inputs) if layer.transposed else (*inputs, y)
+    cf.conv_backward_weight(*(t.detach() for t in factors), layer.weight.shape, out_dtype=torch.float32, **window)
+
+
 def precompile_step(entry: Entry) -> None:
-    """Autocast ignores meta tensors, so these start with the types that it would give a convolution."""
+    """Autocast ignores meta tensors. Under it, biases and the gradients of weights would be fp32."""
     model, x = build(entry, torch.bfloat16, "meta")
-    for module in model.modules():
-        if isinstance(module, torch.nn.modules.conv._ConvNd) and module.bias is not None:
-            module.bias = torch.nn.Parameter(module.bias.float())
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.modules.conv._ConvNd):
+            layer.weight.requires_grad = False
+            layer.bias = None if layer.bias is None else torch.nn.Parameter(layer.bias.float())
+            layer.register_forward_hook(_weight_gradient)
     with precompile_calls():
         loss_of(cf.convert(model)(x)).backward()
 

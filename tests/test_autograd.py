@@ -60,6 +60,40 @@ def test_autocast_casts_the_factors_and_gradients_keep_their_types(anywhere):
     assert_exact(grads, torch.autograd.grad(F.conv1d(x, w, bias).sum(), (x, w, bias)))
 
 
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+def test_under_autocast_a_parameter_s_gradient_is_not_rounded_to_half(mode, anywhere):
+    x, w = torch.ones(1, 1, 257, device=anywhere), torch.ones(1, 1, 1, device=anywhere, requires_grad=True)
+    for _ in range(2):
+        with torch.autocast(anywhere, torch.bfloat16):
+            y = cf.conv(x, w, padding=1, padding_mode=mode)
+        assert torch.autograd.grad(y.sum(), w)[0] == (257 if mode == "zeros" else 259)
+
+
+def test_a_gradient_penalty_under_autocast_uses_the_weights_of_the_forward_pass(anywhere):
+    x, w = integers((1, 2, 4), device=anywhere).requires_grad_(), integers((2, 2, 1), device=anywhere)
+
+    def penalty_gradient(call):
+        own = w.clone().requires_grad_()
+        with torch.autocast(anywhere, torch.bfloat16):
+            y = call(x, own)
+        own.detach().zero_()
+        (dx,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), own)
+
+    assert_exact(penalty_gradient(cf.conv), penalty_gradient(F.conv1d))
+
+
+def test_repeated_backward_passes_follow_their_own_tensors(anywhere):
+    shapes, room = ((2, 4, 5), (4, 4, 1), (4,)), integers([41], device=anywhere)
+    inputs = [integers(shape, device=anywhere).requires_grad_() for shape in shapes]
+    grads = [inputs[0], room[:40].view(2, 4, 5), room[1:].view(2, 4, 5), room[:40].view(5, 4, 2).permute(2, 1, 0)]
+    for dy in [*grads, room[0].expand(2, 4, 5)] * 2:
+        for frozen in (None, 0, 1):
+            args = [t.detach() if i == frozen else t for i, t in enumerate(inputs)]
+            wanted = [t for t in args if t.requires_grad]
+            assert_exact(*(torch.autograd.grad(call(*args), wanted, dy) for call in (cf.conv, F.conv1d)))
+
+
 def test_the_scale_of_an_int8_convolution_has_a_gradient(anywhere):
     x, w = integers((1, 4, 5), torch.int8, anywhere), integers((3, 4, 2), torch.int8, anywhere)
     scale = torch.ones(3, device=anywhere, requires_grad=True)

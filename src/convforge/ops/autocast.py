@@ -9,13 +9,26 @@ from ..signatures import Request
 _CAST = (torch.float32, *dtypes.HALF)
 
 
-def under_autocast(request: Request) -> Request:
-    """Only a convolution is cast. Its bias keeps its type, since it is added to the fp32 sum."""
+def master_of(request: Request) -> torch.Tensor | None:
+    """The fp32 parameter that a plain convolution trains. Autograd need not see its cast: the kernel writes fp32."""
+    if type(request.operation) is not Operation or any(request.fusions) or not torch.is_grad_enabled():
+        return None
+    w = request.tensors[1]
+    trained = w.dtype is torch.float32 and w.requires_grad and w.is_leaf
+    return w if trained and request.out is None and request.out_dtype is None else None
+
+
+def under_autocast(request: Request, detach: bool = False) -> Request:
+    """Only a convolution is cast. Its bias keeps its type, since it is added to the fp32 sum.
+
+    With `detach`, autograd does not follow the second factor.
+    """
     if not isinstance(request.operation, Operation):
         return request
-    if (kind := request.tensors[0].device.type) == "meta" or not torch.is_autocast_enabled(kind):
-        return request
-    dtype = torch.get_autocast_dtype(kind)
-    factors = [t.to(dtype) if t.dtype != dtype and t.dtype in _CAST else t for t in request.tensors[:2]]
-    bias = [t.float() if t.dtype in dtypes.HALF and t.dtype != dtype else t for t in request.tensors[2:]]
-    return Request(request.operation, (*factors, *bias), *request[2:])
+    a, b, *bias = request.tensors
+    b, kind = b.detach() if detach else b, "cuda" if a.is_cuda else a.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        dtype = torch.get_autocast_dtype(kind)
+        a, b = [t.to(dtype=dtype) if t.dtype is not dtype and t.dtype in _CAST else t for t in (a, b)]
+        bias = [t.float() if t.dtype in dtypes.HALF and t.dtype is not dtype else t for t in bias]
+    return Request(request.operation, (a, b, *bias), *request[2:])

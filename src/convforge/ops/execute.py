@@ -15,13 +15,12 @@ from ..problem.geometry import Operation
 from ..problem.pool import MAX_POOL, PoolProblem
 from ..problem.strided import memory_order
 from ..signatures import Request
-from . import gradients, overlap
-from .autocast import under_autocast
+from . import gradients, overlap, plain
+from .autocast import master_of, under_autocast
 from .call import Bound, Call
 from .describe import Kept
 from .describer import Outs
 from .lookup import look_up
-from .plain import Plain, Tape
 
 _REAL = (*dtypes.HALF, torch.float32, torch.float64)
 
@@ -37,7 +36,10 @@ def run(request: Request) -> Any:
 
         return inline.run(request)
     if torch._C._is_any_autocast_enabled():
-        request = under_autocast(request)
+        master = master_of(request)
+        request = under_autocast(request, master is not None)
+        if master is not None:
+            return plain.record(*look_up(request)[:2], _run_as_is, master)
     call, tensors, outs = look_up(request)
     if outs or not call.is_plain or (torch._C._any_requires_grad(*tensors) and torch.is_grad_enabled()):
         return perform(request, call, tensors, outs)
@@ -60,9 +62,7 @@ def perform(request: Request, call: Call, tensors: list[torch.Tensor], outs: Out
         results = call.launch(tensors, outs)
     elif torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
         if not any(request.fusions) and type(request.operation) is Operation and call.outputs[0].dtype in _REAL:
-            if "tape" not in call.notes:
-                call.notes["tape"] = Tape(call, tensors, _run_as_is)
-            return Plain.apply(call.notes["tape"], *tensors)
+            return plain.record(call, tensors, _run_as_is)
         results = _recorded(request, call, tensors, kernel)
     else:
         results = call.launch(tensors)

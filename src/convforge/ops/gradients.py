@@ -91,9 +91,19 @@ def _fold(padded: torch.Tensor, dim: int, axis: Axis) -> torch.Tensor:
 
 
 def of_convolution(
-    run: Run, direction: Direction, wanted: Resolved, slot: int, total: torch.Tensor, partner: Any, precision: Any
+    run: Run,
+    direction: Direction,
+    wanted: Resolved,
+    slot: int,
+    total: torch.Tensor,
+    partner: Any,
+    precision: Any,
+    wide: bool = False,
 ) -> torch.Tensor:
-    """The three directions are one trilinear form, so each role's gradient is the convolution of the other two."""
+    """The three directions are one trilinear form, so each role's gradient is the convolution of the other two.
+
+    With `wide`, it has the accumulator's type.
+    """
     (geometry, order), roles = wanted, direction.value
     role, partner = roles[slot], partner.bfloat16() if partner.dtype in dtypes.FP8 else partner
     operation = _PRODUCING[role]
@@ -101,7 +111,7 @@ def of_convolution(
     repeated = {i: axis for i, axis in enumerate(geometry.window) if axis.mode != "zeros" and role == Role.X}
     if repeated:
         geometry = replace(geometry, window=tuple(axis.padded() for axis in geometry.window))
-    out_dtype = dtypes.accumulator(factors[0].dtype) if repeated else None
+    out_dtype = dtypes.accumulator(factors[0].dtype) if repeated or wide else None
     result = run(Request(operation, factors, (None, None, None), Resolved(geometry, order), precision, out_dtype, None))
     layout = geometry.layouts[role]
     for i, axis in repeated.items():

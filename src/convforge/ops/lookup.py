@@ -1,6 +1,6 @@
 """The first half of every call: gather its tensors, and find its `Call` with one dictionary lookup."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -64,6 +64,23 @@ def _keep_constants(call: Call) -> None:
             constant.record_stream(torch.cuda.current_stream(call.device))
 
 
+def key_of(tensors: Sequence[torch.Tensor | None], parts: list[Any]) -> Hashable:
+    """`parts`, to which it adds all that a call depends on in each tensor."""
+    try:
+        for t in tensors:
+            if t is None:
+                parts.append(None)
+            else:
+                start = t.data_ptr()
+                parts += (t.shape, t.stride(), t.dtype, t.device, start % VECTOR_BYTES if start else None, t.is_neg())
+    except RuntimeError as error:
+        raise TypeError(f"a tensor is sparse, nested or under torch.func; expected strided memory ({error})") from None
+    if forward_ad._current_level >= 0:
+        if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+            raise ValueError("a tensor has a tangent; expected none, since only reverse-mode autograd is supported")
+    return tuple(parts)
+
+
 def look_up(
     request: Request, kernel: str | None = None, kept: Kept = _NOTHING
 ) -> tuple[Call, list[torch.Tensor], Outs]:
@@ -76,18 +93,7 @@ def look_up(
     named = len(parts)
     ends = [len(own)] if any(fusions) else None
     known = ends is None or _gather(request, tensors, ends, parts)
-    try:
-        for t in (*tensors, *outs) if outs else tensors:
-            if t is None:
-                parts.append(None)
-            else:
-                start = t.data_ptr()
-                parts += (t.shape, t.stride(), t.dtype, t.device, start % VECTOR_BYTES if start else None, t.is_neg())
-    except RuntimeError as error:
-        raise TypeError(f"a tensor is sparse, nested or under torch.func; expected strided memory ({error})") from None
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors):
-        raise ValueError("a tensor has a tangent; expected none, since only reverse-mode autograd is supported")
-    key: Hashable = tuple(parts)
+    key = key_of((*tensors, *outs) if outs else tensors, parts)
     try:
         call = _calls.get(key)
     except TypeError:  # an option holds a list

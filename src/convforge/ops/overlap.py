@@ -41,7 +41,7 @@ def _overlap(a: Strided, a_start: int, b: Strided, b_start: int) -> bool:
     if a_start >= b_start + b.span * b.dtype.itemsize or b_start >= a_start + a.span * a.dtype.itemsize:
         return False
     try:
-        return np.shares_memory(_outline(a, a_start), _outline(b, b_start), max_work=_MAX_WORK)  # type: ignore[arg-type]
+        return np.shares_memory(_outline(a, a_start), _outline(b, b_start), max_work=_MAX_WORK)  # type: ignore[arg-type, unused-ignore]
     except np.exceptions.TooHardError:
         return True
 
