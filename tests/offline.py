@@ -173,6 +173,13 @@ def image_sizes():
             print(len({compiler.identity(step, devices.H100) for step in steps}))
 
 
+def narrow_groups():
+    for width in (3, 5, 7):
+        plan = layer("conv_backward_weight", 2, torch.float16, 32 * width, 32 * width, groups=32, stride=1)
+        compiled(chosen := program(plan, devices.H100))
+        print(chosen.kernel.partition("_")[0])
+
+
 def workspaces():
     """The most by which any of many large layers passes the size of its own tensors."""
     rng, excess = random.Random(0), []

@@ -51,6 +51,10 @@ def test_special_layers_choose_and_compile_their_own_families(target):
     assert {"direct", "folded", "patches", "planar", "thin"} <= set(offline("special_layers", target).split())
 
 
+def test_narrow_groups_of_odd_width_are_merged():
+    assert offline("narrow_groups").split() == ["hopper"] * 3
+
+
 def test_fifty_image_sizes_need_at_most_six_kernels():
     assert max(map(int, offline("image_sizes").split())) <= 6
 

@@ -20,6 +20,9 @@ _MAX_ACCUMULATORS = 64 * 160  # in backward weight, where one program holds ever
 _STEP = 32  # terms
 _MAX_UNROLL = 6
 _SECONDS_PER_TERM = 4e-11  # gathered on one processor
+# Where groups lie side by side, no two pixels share a sector. That costs more than this, but it slows the portable
+# kernel as well, whose estimate leaves it out.
+_INTERLEAVED = 1.5
 
 
 def _swapped(problem: ConvProblem) -> bool:
@@ -123,6 +126,8 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     while width > 16 and ((weight and width * terms > _MAX_ACCUMULATORS) or (wide_type and width > 64)):
         width //= 2
     rate = problem.groups * cdiv(_width(problem), width) * (terms + width) * _SECONDS_PER_TERM / device.processors
+    if problem.groups > 1 and problem.a.tensor.strides[0] < problem.a.tensor.strides[-1]:
+        rate *= _INTERLEAVED
     # 64 pixels make two warps, whose registers hold a wide tile only if it takes one step.
     order = (64, 128) if width == 128 and terms == _STEP else (128, 64)
     tiles = {f"thin_{pixels}x{width}": (pixels, width) for pixels in order}
