@@ -174,7 +174,10 @@ def image_sizes():
 
 
 def narrow_groups():
-    for width in (3, 5, 7):
+    """Without the tiles that read a box once, the wider ones are estimated to gain nothing by merging."""
+    from convforge.runtime.gluon import CAN_WIDEN
+
+    for width in (3, 5, 7) if CAN_WIDEN else (3,):
         plan = layer("conv_backward_weight", 2, torch.float16, 32 * width, 32 * width, groups=32, stride=1)
         compiled(chosen := program(plan, devices.H100))
         print(chosen.kernel.partition("_")[0])

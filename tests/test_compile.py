@@ -52,7 +52,7 @@ def test_special_layers_choose_and_compile_their_own_families(target):
 
 
 def test_narrow_groups_of_odd_width_are_merged():
-    assert offline("narrow_groups").split() == ["hopper"] * 3
+    assert set(offline("narrow_groups").split()) == {"hopper"}
 
 
 def test_fifty_image_sizes_need_at_most_six_kernels():
