@@ -8,8 +8,6 @@ import convforge as cf
 from convforge.cli.layers import random_tensor
 from convforge.planning.program import program_for
 
-MAX_WORKSPACE = 40e9  # fits beside the tensors; a family that is forced to pad one channel to eight may want 70 GB
-
 
 class Layer(NamedTuple):
     shape: tuple[int, ...]  # of x
@@ -61,9 +59,7 @@ def families(layer, call, device):
     args, options, out = layer.arguments(call, *layer.tensors("meta"), layer.window)
     problem = cf.plan(getattr(cf, call), *args, out=out, **options)._call.problem
     names = {name.partition("_")[0] for name in program_for(problem, device).accepted}
-    names -= {"naive"} if call != "conv" else set()
-    programs = {name: program_for(problem, device, name) for name in sorted(names)}
-    return {name: program for name, program in programs.items() if program.workspace_bytes < MAX_WORKSPACE}
+    return {name: program_for(problem, device, name) for name in sorted(names - {"naive"} if call != "conv" else names)}
 
 
 BATCH = (33, 64, 1024, 1024)

@@ -14,6 +14,7 @@ from convforge.cli.selftest.samples import integers
 from convforge.runtime.device import describe
 
 SMALL = Layer((2, 4, 10, 9), 4, 3, 2, 1, dtype=torch.float32)
+MAX_WORKSPACE = 40e9  # fits beside the tensors; a family that is forced to pad one channel to eight may want 70 GB
 
 
 @pytest.fixture
@@ -94,6 +95,7 @@ def test_the_far_end_of_a_small_pool(device):
 @pytest.mark.parametrize("name", LAYERS)
 def test_convolution(name, call, whole_gpu):
     programs = families(LAYERS[name], call, describe(torch.device("cuda", torch.cuda.current_device())))
+    programs = {family: program for family, program in programs.items() if program.workspace_bytes < MAX_WORKSPACE}
     assert [program.runner for program in programs.values()]  # which compiles, before the wait
     whole_gpu()
     check_convolution(LAYERS[name], call, "cuda", [*programs])
