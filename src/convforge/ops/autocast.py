@@ -26,7 +26,9 @@ def under_autocast(request: Request, detach: bool = False) -> Request:
     if not isinstance(request.operation, Operation):
         return request
     a, b, *bias = request.tensors
-    b, kind = b.detach() if detach else b, "cuda" if a.is_cuda else a.device.type
+    if detach:
+        b = b.detach()
+    kind = "cuda" if a.is_cuda else a.device.type  # the first builds no objects
     if kind != "meta" and torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
         a, b = [t.to(dtype=dtype) if t.dtype is not dtype and t.dtype in _CAST else t for t in (a, b)]
