@@ -41,14 +41,18 @@ def block(total: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor, skip: t
 
 def main() -> None:
     torch.backends.cudnn.benchmark = True
-    x, w, vector = last(1, 128, 14, 14), last(128, 128, 3, 3), last(1, 128).view(-1)
+    x, w, skip = last(1, 128, 14, 14), last(128, 128, 3, 3), last(1, 128, 14, 14)
+    scale, shift = last(2, 128)
     calls = {
         "F.conv2d": lambda: F.conv2d(x, w, padding=1),
         "conv": lambda: cf.conv(x, w, padding=1),
-        "F.conv2d with a bias": lambda: F.conv2d(x, w, vector, padding=1),
-        "conv with a bias": lambda: cf.conv(x, w, vector, padding=1),
+        "F.conv2d with a bias": lambda: F.conv2d(x, w, shift, padding=1),
+        "conv with a bias": lambda: cf.conv(x, w, shift, padding=1),
         "conv with a fusion of three operands": lambda: cf.conv(
-            x, w, padding=1, epilogue=cf.fuse(block, vector, vector, x)
+            x, w, padding=1, epilogue=cf.fuse(block, scale, shift, skip)
+        ),
+        "conv with a new lambda that captures one": lambda: cf.conv(
+            x, w, padding=1, epilogue=lambda total: F.relu(total + skip)
         ),
     }
     firsts = {name: once(call) for name, call in calls.items()}
@@ -58,10 +62,10 @@ def main() -> None:
     big, bank = last(64, 128, 28, 28), last(512, 128, 1, 1)
     for label, filters, padding, activation in (("3x3", w, 1, F.silu), ("1x1", bank, 0, F.hardswish)):
         y = cf.conv(big, filters, padding=padding)
-        scale = y[0, :, 0, 0]
+        row = y[0, :, 0, 0]
         epilogues = {
             activation.__name__: cf.fuse(
-                lambda v, a, b, skip, f=activation: f(v * a[:, None, None] + b[:, None, None]) + skip, scale, scale, y
+                lambda v, a, b, skip, f=activation: f(v * a[:, None, None] + b[:, None, None]) + skip, row, row, y
             ),
             "statistics": lambda v: (v, v.sum((0, 2, 3)), (v * v).sum((0, 2, 3))),
         }

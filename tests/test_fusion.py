@@ -192,6 +192,21 @@ def test_a_changed_capture_is_never_stale(kind, cpu):
         assert cf.conv(x, x, epilogue=fn).item() == 2 * value
 
 
+def test_a_captured_function_may_be_replaced(cpu):
+    x, half = torch.ones(1, 1, 2), torch.tensor(0.5)
+
+    def result(activation):
+        return cf.conv(x, x, epilogue=lambda total: activation(total)).item()
+
+    activations = [F.relu, F.relu, torch.neg, F.relu, lambda v: v * half, F.relu, torch.Tensor.square]
+    assert list(map(result, activations)) == [2, 2, -2, 2, 1, 2, 4]
+
+
+def test_the_order_of_numbers_and_tensors_counts(cpu):
+    x = torch.ones(1)
+    assert [cf.elementwise(torch.sub, *operands).item() for operands in ((x, 3), (3, x))] == [-2, 2]
+
+
 def test_a_new_lambda_over_new_tensors_is_not_traced_again(cpu, monkeypatch):
     traces, trace = [], describer.trace
     monkeypatch.setattr(describer, "trace", lambda *args: traces.append(args) or trace(*args))

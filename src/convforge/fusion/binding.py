@@ -45,7 +45,7 @@ def fuse(fn: Callable[..., Any], *operands: Any) -> Fusion:
     for operand in operands:
         if not isinstance(operand, torch.Tensor) and type(operand) not in (int, float):
             return Fusion(fn, tuple(_operand(f"operand {i}", operand) for i, operand in enumerate(operands)))
-    return Fusion(fn, operands)
+    return tuple.__new__(Fusion, (fn, operands))  # in half the time of a named tuple's constructor
 
 
 def _operand(argument: str, value: Any) -> Any:

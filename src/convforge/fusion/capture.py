@@ -18,13 +18,14 @@ import torch
 _MAX_DEPTH = 8
 _MAX_ITEMS = 64
 _PLAIN = frozenset({int, bool, str, bytes, range, types.NoneType, types.EllipsisType, torch.dtype, torch.device})
+_CALLABLES = frozenset({types.FunctionType, types.BuiltinFunctionType, type})
 _PURE_MODULES = ("torch", "math", "_operator", "builtins")
 _READS_STATE = ("is_", "get_", "are_", "open", "input", "eval", "exec", "globals", "vars", "locals", "__import__")
 _WRITES_STATE = ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME", "LOAD_SUPER_ATTR")
 _WALKED: Any = (torch.Tensor, float, tuple, list, dict, *_PLAIN)  # their attributes add nothing to a fingerprint
 _NO_SELF = object()
 
-Chain = tuple[str, str, tuple[str, ...]]  # the scope, a name in it, and attributes taken from that
+Chain = tuple[str, Any, tuple[str, ...]]  # the scope, a name or a cell's number in it, and attributes taken from that
 
 
 class Fixed:
@@ -53,7 +54,7 @@ def _scan(code: types.CodeType, outer: types.CodeType) -> Iterator[Chain]:
             if op in ("LOAD_GLOBAL", "LOAD_NAME"):
                 chain = ("global", loaded, ())
             elif loaded in outer.co_freevars:
-                chain = ("closure", loaded, ())
+                chain = ("closure", outer.co_freevars.index(loaded), ())
             else:
                 chain = ("self", loaded, ()) if outer.co_argcount and loaded == outer.co_varnames[0] else None
     for constant in code.co_consts:
@@ -61,56 +62,76 @@ def _scan(code: types.CodeType, outer: types.CodeType) -> Iterator[Chain]:
             yield from _scan(constant, outer)
 
 
-@functools.lru_cache(maxsize=1024)
-def _chains(code: types.CodeType, bound: bool) -> tuple[Chain, ...]:
-    return tuple(chain for chain in dict.fromkeys(_scan(code, code)) if bound or chain[0] != "self")
-
-
-def _function(fn: types.FunctionType, owner: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
-    code = fn.__code__
-    key: list[Hashable] = [code]
-    for scope, name, attributes in _chains(code, owner is not _NO_SELF):
-        if scope == "global":
-            value = fn.__globals__[name] if name in fn.__globals__ else getattr(builtins, name)
-        else:
-            value = owner if scope == "self" else (fn.__closure__ or ())[code.co_freevars.index(name)].cell_contents
-        for attribute in attributes:
-            if type(value) is not types.ModuleType and isinstance(value, _WALKED):
-                break
-            value = getattr(value, attribute)
-        key.append(_value(value, tensors, depth))
-    if fn.__defaults__ or fn.__kwdefaults__:
-        key.append(_value((fn.__defaults__, fn.__kwdefaults__), tensors, depth))
-    return tuple(key)
-
-
 @functools.lru_cache(maxsize=256)
 def _is_pure(module: str | None, name: str) -> bool:
     return (module or "").partition(".")[0] in _PURE_MODULES and not name.startswith(_READS_STATE)
 
 
+class _Reads:
+    """What a code object can read. It stands for the code in a key, since every hash of code goes over all of it."""
+
+    def __init__(self, code: types.CodeType, bound: bool) -> None:
+        chains = [chain for chain in dict.fromkeys(_scan(code, code)) if bound or chain[0] != "self"]
+        self.chains = list(enumerate(chains))
+        self.pure = [object() for _ in chains]  # the pure function that each last led to needs no second look
+
+
+_reads = functools.lru_cache(maxsize=1024)(_Reads)
+
+
+def _function(fn: types.FunctionType, owner: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
+    reads = _reads(fn.__code__, owner is not _NO_SELF)
+    key: tuple[Hashable, ...] = (reads,)
+    for number, (scope, name, attributes) in reads.chains:
+        if scope == "global":
+            value = fn.__globals__[name] if name in fn.__globals__ else getattr(builtins, name)
+        else:
+            value = owner if scope == "self" else fn.__closure__[name].cell_contents  # type: ignore[index]
+        for attribute in attributes:
+            if type(value) is not types.ModuleType and isinstance(value, _WALKED):
+                break
+            value = getattr(value, attribute)
+        if value is reads.pure[number]:
+            part = value
+        elif (part := _value(value, tensors, depth)) is value:
+            reads.pure[number] = value
+        key += (part,)
+    if fn.__defaults__ or fn.__kwdefaults__:
+        key += (_value((fn.__defaults__, fn.__kwdefaults__), tensors, depth),)
+    return key
+
+
+def _position(value: torch.Tensor, tensors: list[torch.Tensor]) -> int:
+    for position, tensor in enumerate(tensors):
+        if tensor is value:
+            return position
+    tensors.append(value)
+    return len(tensors) - 1
+
+
 def _value(value: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
     kind: Any = type(value)
-    if kind is types.FunctionType or kind is types.BuiltinFunctionType or kind is type:
+    if kind in _CALLABLES:
         if kind is types.FunctionType:  # `functools.wraps` lends a function another's module, and a closure is state
             home = None if value.__closure__ else value.__globals__.get("__name__")
         else:
             home = value.__module__
-        if _is_pure(home, value.__name__):
+        if home and _is_pure(home, value.__name__):
             return value
         if kind is not types.FunctionType or depth == _MAX_DEPTH:
             raise _Opaque
         return _function(value, _NO_SELF, tensors, depth + 1)
     if kind is float:
         return value.hex()  # equality would merge the zeros and split NaN
-    if kind in _PLAIN or isinstance(value, Fixed | enum.Enum):
+    if kind in _PLAIN:
         return kind, value
     if depth == _MAX_DEPTH:
         raise _Opaque
     if isinstance(value, torch.Tensor):
-        position = next((i for i, tensor in enumerate(tensors) if tensor is value), len(tensors))
-        tensors[position : position + 1] = [value]
-        return torch.Tensor, position, _value(vars(value), tensors, depth + 1) if vars(value) else None
+        state = value.__dict__
+        return _position(value, tensors), _value(state, tensors, depth + 1) if state else None
+    if isinstance(value, Fixed | enum.Enum):
+        return kind, value
     if kind is types.MethodDescriptorType and value.__objclass__ is torch._C.TensorBase:
         return value
     if kind is types.MethodType and type(value.__func__) is types.FunctionType:
@@ -138,8 +159,8 @@ def _hooked(module: torch.nn.Module) -> bool:
 def fingerprint(fn: Any) -> tuple[Hashable | None, list[torch.Tensor]]:
     """A key that changes whenever `fn` could trace differently, or None; and the tensors that it captures."""
     tensors: list[torch.Tensor] = []
-    if isinstance(fn, torch.nn.Module) and not _hooked(fn) and not type(fn).__module__.startswith("torch."):
-        fn = fn.forward
+    if type(fn) is not types.FunctionType and isinstance(fn, torch.nn.Module):
+        fn = fn if _hooked(fn) or type(fn).__module__.startswith("torch.") else fn.forward
     try:
         return _value(fn, tensors, 0), tensors
     except (_Opaque, AttributeError, ValueError):  # the last two: a name that is not bound

@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_any_only
 
-from ..fusion.binding import as_tensor
+from ..fusion.binding import Fusion, as_tensor
 from ..fusion.capture import fingerprint
 from ..problem import dtypes
 from ..problem.strided import VECTOR_BYTES
@@ -35,21 +35,20 @@ def _frozen(value: Any) -> Hashable:
     return value if isinstance(value, Hashable) else object()  # never found, so `describe` reports it
 
 
-def _gather(request: Request, tensors: list[torch.Tensor], ends: list[int], key: list[Any]) -> bool:
+def _gather(fusions: Sequence[Fusion | None], tensors: list[torch.Tensor], ends: list[int], key: list[Any]) -> bool:
     """Add the fusions to the three lists. False where a function must be traced at each call."""
     known = True
-    key.append(torch.get_default_dtype())  # in which an integer meets a float
-    for fusion in request.fusions:
+    for fusion in fusions:
         if fusion is not None:
-            code, captured = fingerprint(fusion.fn)
-            known &= code is not None
-            key += (len(ends), code)
-            for operand in fusion.operands:
+            fn, operands = fusion
+            for operand in operands:
                 if isinstance(operand, torch.Tensor):
                     tensors.append(operand)
-                    key.append(None)
                 else:
-                    key.append(operand.hex() if type(operand) is float else (operand, type(operand)))
+                    key += (len(tensors), operand.hex() if type(operand) is float else (operand, type(operand)))
+            code, captured = fingerprint(fn)
+            known = known and code is not None
+            key += (len(ends), len(operands), code, torch.get_default_dtype())  # in which an integer meets a float
             tensors += captured
         ends.append(len(tensors))
     return known
@@ -92,7 +91,7 @@ def look_up(
     parts: list[Any] = [operation, options, precision, out_dtype, kernel, kept, len(own)]
     named = len(parts)
     ends = [len(own)] if any(fusions) else None
-    known = ends is None or _gather(request, tensors, ends, parts)
+    known = ends is None or _gather(fusions, tensors, ends, parts)
     key = key_of((*tensors, *outs) if outs else tensors, parts)
     try:
         call = _calls.get(key)
