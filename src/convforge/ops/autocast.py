@@ -5,17 +5,18 @@ import torch
 from ..problem import dtypes
 from ..problem.geometry import Operation
 from ..signatures import Request
+from . import plain
 
 _CAST = (torch.float32, *dtypes.HALF)
 
 
 def master_of(request: Request) -> torch.Tensor | None:
     """The fp32 parameter that a plain convolution trains. Autograd need not see its cast: the kernel writes fp32."""
-    if type(request.operation) is not Operation or any(request.fusions) or not torch.is_grad_enabled():
+    if not (torch.is_grad_enabled() and plain.suits(request)):
         return None
     w = request.tensors[1]
     trained = w.dtype is torch.float32 and w.requires_grad and w.is_leaf
-    return w if trained and request.out is None and request.out_dtype is None else None
+    return w if trained and request.out_dtype is None else None
 
 
 def under_autocast(request: Request, detach: bool = False) -> Request:

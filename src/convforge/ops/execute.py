@@ -11,7 +11,6 @@ from .. import signatures
 from ..fusion.derive import derive
 from ..problem import dtypes
 from ..problem.conv import ConvProblem
-from ..problem.geometry import Operation
 from ..problem.pool import MAX_POOL, PoolProblem
 from ..problem.strided import memory_order
 from ..signatures import Request
@@ -61,7 +60,7 @@ def perform(request: Request, call: Call, tensors: list[torch.Tensor], outs: Out
         torch.autograd.graph.increment_version(written)
         results = call.launch(tensors, outs)
     elif torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-        if not any(request.fusions) and type(request.operation) is Operation and call.outputs[0].dtype in _REAL:
+        if plain.suits(request) and call.outputs[0].dtype in _REAL:
             return plain.record(call, tensors, _run_as_is)
         results = _recorded(request, call, tensors, kernel)
     else:

@@ -10,7 +10,7 @@ import torch
 from ..fusion.binding import Fusion
 from ..fusion.capture import Fixed
 from ..problem import dtypes
-from ..problem.geometry import Resolved
+from ..problem.geometry import Operation, Resolved
 from ..problem.layout import Layout
 from ..problem.strided import memory_order
 from ..signatures import Request
@@ -21,6 +21,10 @@ from .lookup import key_of, look_up
 _MAX_ROUTINES = 16
 
 Gradients = list[torch.Tensor | None]
+
+
+def suits(request: Request) -> bool:
+    return type(request.operation) is Operation and not any(request.fusions) and request.out is None
 
 
 @dataclass(frozen=True, eq=False)
