@@ -1,5 +1,6 @@
 """A fused function means what it means in eager PyTorch, and so does its derivative."""
 
+import enum
 import functools
 import random
 import types
@@ -138,6 +139,30 @@ class Scaler(torch.nn.Module):
         return value * self.factor
 
 
+class CalledDirectly(Scaler):
+    def forward(self, value):
+        return value
+
+    def __call__(self, value):
+        return value * self.factor
+
+
+class Mode(enum.Enum):
+    ON = 1
+
+
+class ModeWithMethod(enum.Enum):
+    ON = 1
+
+    @property
+    def factor(self):
+        return FACTOR
+
+
+def by_attribute(value, holder):
+    return value * holder.factor
+
+
 def captures():
     """Functions that multiply by some state, each with a way to set it."""
     number, tensor, rebound, items, table = 1.0, torch.ones(1), torch.ones(1), [1.0], {"factor": 1.0}
@@ -147,10 +172,14 @@ def captures():
         torch.nn.LeakyReLU(1),
     )
     array, tagged = torch.ones(1).numpy(), torch.ones(1)
+    called = CalledDirectly()
 
     @functools.wraps(F.relu)
     def disguised(value):
         return value * number
+
+    def marked():
+        pass
 
     def set_number(value):
         nonlocal number
@@ -181,6 +210,13 @@ def captures():
         "array": (lambda v: v * float(array[0]), array.fill),
         "wrapper with PyTorch's name": (lambda v: disguised(v), set_number),
         "attribute of a tensor": (lambda v: v * tagged.factor, functools.partial(setattr, tagged, "factor")),
+        "attribute of a function": (lambda v: by_attribute(v, marked), functools.partial(setattr, marked, "factor")),
+        "attribute of an enum": (lambda v: by_attribute(v, Mode.ON), functools.partial(setattr, Mode.ON, "factor")),
+        "method of an enum": (
+            lambda v: by_attribute(v, ModeWithMethod.ON),
+            functools.partial(globals().__setitem__, "FACTOR"),
+        ),
+        "module with its own __call__": (called, functools.partial(setattr, called, "factor")),
     }
 
 
@@ -190,6 +226,14 @@ def test_a_changed_capture_is_never_stale(kind, cpu):
     for value in (2.0, 2.0, 3.0, 2.0):
         change(value)
         assert cf.conv(x, x, epilogue=fn).item() == 2 * value
+
+
+def test_a_hook_on_all_modules_is_seen(cpu):
+    x, relu = torch.ones(1, 1, 2), torch.nn.ReLU()
+    assert cf.conv(x, x, epilogue=relu).item() == 2
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, inputs, result: 3 * result):
+        assert cf.conv(x, x, epilogue=relu).item() == 6
+    assert cf.conv(x, x, epilogue=relu).item() == 2
 
 
 def test_a_captured_function_may_be_replaced(cpu):
@@ -212,8 +256,8 @@ def test_a_new_lambda_over_new_tensors_is_not_traced_again(cpu, monkeypatch):
     monkeypatch.setattr(describer, "trace", lambda *args: traces.append(args) or trace(*args))
     x = torch.ones(1, 1, 2)
 
-    def step(skip):
-        return cf.conv(x, x, epilogue=lambda total: F.relu(total) + skip).item()
+    def step(skip, mode=Mode.ON):
+        return cf.conv(x, x, epilogue=lambda total: F.relu(total) + skip if mode is Mode.ON else total).item()
 
     assert [step(torch.full((1,), float(i))) for i in range(3)] == [2, 3, 4]
     assert len(traces) == 1
@@ -246,6 +290,8 @@ REFUSED = {
     "rand": lambda v: v + torch.rand(v.shape),
     "rand_like": lambda v: v + torch.rand_like(v),
     "item": lambda v: v if v[0, 0, 0] > 0 else -v,
+    "requires_grad cannot": lambda v: v + (v.round() - v).detach() if v.requires_grad else v.round(),
+    "grad cannot": cf.fuse(lambda v, p: v if p.grad is None else v - p.grad, torch.ones(1, requires_grad=True)),
     "after a sum": lambda v: v - v.mean(),
     "moves the value": lambda v: v.transpose(1, 2),
     "writes to a view": lambda v: v[:].add_(1),

@@ -14,6 +14,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 _MAX_DEPTH = 8
 _MAX_ITEMS = 64
@@ -96,8 +97,8 @@ def _function(fn: types.FunctionType, owner: Any, tensors: list[torch.Tensor], d
         elif (part := _value(value, tensors, depth)) is value:
             reads.pure[number] = value
         key += (part,)
-    if fn.__defaults__ or fn.__kwdefaults__:
-        key += (_value((fn.__defaults__, fn.__kwdefaults__), tensors, depth),)
+    if fn.__defaults__ or fn.__kwdefaults__ or fn.__dict__:
+        key += (_value((fn.__defaults__, fn.__kwdefaults__, fn.__dict__), tensors, depth),)
     return key
 
 
@@ -130,7 +131,7 @@ def _value(value: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
     if isinstance(value, torch.Tensor):
         state = value.__dict__
         return _position(value, tensors), _value(state, tensors, depth + 1) if state else None
-    if isinstance(value, Fixed | enum.Enum):
+    if isinstance(value, Fixed):
         return kind, value
     if kind is types.MethodDescriptorType and value.__objclass__ is torch._C.TensorBase:
         return value
@@ -142,9 +143,10 @@ def _value(value: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
         items = value
     elif kind is dict:
         items = [*value, *value.values()]
-    elif kind.__module__.startswith("torch.nn.modules.") and not _hooked(value):
-        items = [item for name, item in vars(value).items() if not name.startswith("_")]
-        items += [*value._parameters.values(), *value._buffers.values(), *value._modules.values()]
+    elif isinstance(value, enum.Enum) and _has_only_members(kind):
+        items = [value._name_, value._value_, *_public(value)]
+    elif kind.__module__.startswith("torch.nn.modules.") and _only_runs_forward(value):
+        items = [*_public(value), *value._parameters.values(), *value._buffers.values(), *value._modules.values()]
     else:
         raise _Opaque
     if len(items) > _MAX_ITEMS:
@@ -152,15 +154,28 @@ def _value(value: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
     return kind, *[_value(item, tensors, depth + 1) for item in items]
 
 
-def _hooked(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def _public(value: Any) -> list[Any]:
+    return [item for name, item in vars(value).items() if not name.startswith("_")]
+
+
+@functools.lru_cache(maxsize=256)
+def _has_only_members(kind: type) -> bool:
+    """A method of the enum's own could read anything."""
+    bases = [base for base in kind.__mro__ if base.__module__ not in ("enum", "builtins")]
+    own = (item for base in bases for item in vars(base).values() if hasattr(item, "__get__"))
+    return all(getattr(item, "__module__", None) == "enum" for item in own)
+
+
+def _only_runs_forward(module: torch.nn.Module) -> bool:
+    hooked = module._forward_hooks or module._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks
+    return not hooked and type(module).__call__ is torch.nn.Module.__call__
 
 
 def fingerprint(fn: Any) -> tuple[Hashable | None, list[torch.Tensor]]:
     """A key that changes whenever `fn` could trace differently, or None; and the tensors that it captures."""
     tensors: list[torch.Tensor] = []
     if type(fn) is not types.FunctionType and isinstance(fn, torch.nn.Module):
-        fn = fn if _hooked(fn) or type(fn).__module__.startswith("torch.") else fn.forward
+        fn = fn.forward if _only_runs_forward(fn) and not type(fn).__module__.startswith("torch.") else fn
     try:
         return _value(fn, tensors, 0), tensors
     except (_Opaque, AttributeError, ValueError):  # the last two: a name that is not bound

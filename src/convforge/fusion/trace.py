@@ -26,6 +26,7 @@ MAX_TENSORS = 32
 
 _FACTORIES = ("tensor", "as_tensor", "scalar_tensor", "zeros", "ones", "full", "arange", "linspace", "eye")
 _NEEDS_DATA = ("tolist", "numpy", "__array__", "data_ptr")
+_AUTOGRAD_STATE = ("requires_grad", "grad", "grad_fn", "is_leaf")  # one trace serves calls with and without gradients
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +72,8 @@ class _Lifting(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in _NEEDS_DATA:
             raise ValueError(f"{name} cannot be fused: it needs a tensor's data")
+        if name == "__get__" and (attribute := getattr(func.__self__, "__name__", "")) in _AUTOGRAD_STATE:
+            raise ValueError(f"{attribute} cannot be fused; read it outside, and pass it as an operand")
         args, kwargs = tree_map_only(torch.Tensor, self.lift, (args, kwargs or {}))
         result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor) and not isinstance(result, Symbol):
