@@ -81,6 +81,10 @@ def _sample(symbol: Symbol) -> torch.Tensor:
     return torch.ones((1,) * min(symbol.dim(), 1), dtype=symbol.dtype, device="cpu")
 
 
+def _in_grad_mode(term: Term) -> Term:
+    return term if torch.is_grad_enabled() else apply("detach", term)
+
+
 class Recorder(TorchDispatchMode):
     """Turns each ATen operation on symbols into terms.
 
@@ -93,7 +97,7 @@ class Recorder(TorchDispatchMode):
         self.names = names  # of the sources, for errors
         self.numbers = numbers  # that the caller may change
         self.constants: list[torch.Tensor] = []  # sources that the function made or captured, after the given ones
-        self.custom_backward = False
+        self.custom_backward: str | None = None  # what would make eager autograd depart from the terms' derivative
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -150,7 +154,12 @@ class Recorder(TorchDispatchMode):
         name = name.removesuffix("_") if in_place else name
         if any(isinstance(arg, Symbol) and arg.summed for arg in (*args, *kwargs.values())):
             raise ValueError(f"{name} cannot be fused after a sum, which must be the last operation of its result")
-        self.custom_backward |= not torch._C._is_fwd_grad_enabled()  # off only inside an autograd.Function
+        if torch.is_inference_mode_enabled():
+            self.custom_backward = "inference_mode"
+        elif not torch._C._is_fwd_grad_enabled():
+            self.custom_backward = "a torch.autograd.Function"
+        elif in_place and not torch.is_grad_enabled() and args[0].term.op != "detach":
+            self.custom_backward = f"{name}_ in a no_grad block"
         if name in _VIEWS and not in_place and func._overloadname != "dtype":
             return self._view(name, args[0], lambda tensor: func(tensor, *args[1:], **kwargs))
         if name in ("sum", "mean"):
@@ -171,6 +180,8 @@ class Recorder(TorchDispatchMode):
                 raise ValueError(f"{name}_ cannot be fused here: it writes to a view, or enlarges its target")
             args[0].term = result.term
             return args[0]
+        if name == "detach":  # as `.data`, it shares its source's memory
+            result.aliased = args[0].aliased = True
         return (result, result) if name == "log_sigmoid_forward" else result
 
     def _broadcast(self, name: str, symbols: Sequence[Symbol]) -> tuple[int, ...]:
@@ -181,8 +192,7 @@ class Recorder(TorchDispatchMode):
             raise ValueError(f"in {name}, {shapes} do not broadcast") from None
 
     def _result(self, term: Term, shape: Sequence[int], dtype: torch.dtype) -> Symbol:
-        term = convert(term, dtype)
-        return self.symbol(term if torch.is_grad_enabled() else apply("detach", term), shape, dtype)
+        return self.symbol(_in_grad_mode(convert(term, dtype)), shape, dtype)
 
     def _element_wise(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Symbol:
         shape = self._broadcast(name, [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Symbol)])
@@ -226,7 +236,7 @@ class Recorder(TorchDispatchMode):
                 except RuntimeError:
                     raise ValueError(f"{name} cannot be fused: it would copy {self.names[leaf.source]}") from None
 
-            result = self.symbol(map_inputs(symbol.term, push), pick(meta).shape, symbol.dtype)
+            result = self.symbol(_in_grad_mode(map_inputs(symbol.term, push)), pick(meta).shape, symbol.dtype)
             result.aliased = symbol.aliased = True
             return result
 

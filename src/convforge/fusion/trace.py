@@ -27,6 +27,7 @@ MAX_TENSORS = 32
 _FACTORIES = ("tensor", "as_tensor", "scalar_tensor", "zeros", "ones", "full", "arange", "linspace", "eye")
 _NEEDS_DATA = ("tolist", "numpy", "__array__", "data_ptr")
 _AUTOGRAD_STATE = ("requires_grad", "grad", "grad_fn", "is_leaf")  # one trace serves calls with and without gradients
+_UNDISPATCHED = ("detach_", "register_hook")  # the recorder would never see these
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +42,20 @@ class Trace:
     is_tuple: bool
     constants: tuple[torch.Tensor, ...]
     reusable: bool  # False if it read a tensor that `capture` did not foresee
-    custom_backward: bool
+    custom_backward: str | None
+
+
+def _require_traceable(name: str, func: Any) -> None:
+    if name in ("__get__", "__set__"):
+        attribute = getattr(func.__self__, "__name__", "an attribute")
+        if name == "__set__":
+            raise ValueError(f"setting {attribute} cannot be fused; write it with detach()")
+        if attribute in _AUTOGRAD_STATE:
+            raise ValueError(f"{attribute} cannot be fused; read it outside, and pass it as an operand")
+    if name in _NEEDS_DATA:
+        raise ValueError(f"{name} cannot be fused: it needs a tensor's data")
+    if name in _UNDISPATCHED:
+        raise ValueError(f"{name} cannot be fused: it changes autograd's graph. Write it with detach()")
 
 
 class _Lifting(TorchFunctionMode):
@@ -70,10 +84,7 @@ class _Lifting(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _NEEDS_DATA:
-            raise ValueError(f"{name} cannot be fused: it needs a tensor's data")
-        if name == "__get__" and (attribute := getattr(func.__self__, "__name__", "")) in _AUTOGRAD_STATE:
-            raise ValueError(f"{attribute} cannot be fused; read it outside, and pass it as an operand")
+        _require_traceable(name, func)
         args, kwargs = tree_map_only(torch.Tensor, self.lift, (args, kwargs or {}))
         result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor) and not isinstance(result, Symbol):

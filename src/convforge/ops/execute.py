@@ -87,7 +87,7 @@ def _recorded(request: Request, call: Call, tensors: list[torch.Tensor], kernel:
 
     trace = call.function.trace
     if trace.custom_backward:
-        raise ValueError("a torch.autograd.Function cannot be fused under autograd; write it with detach()")
+        raise ValueError(f"{trace.custom_backward} cannot be fused under autograd; write it with detach()")
     factors, leaves = tensors[:count], _leaves(call.function, tensors, min(count, 1))
     needs = [any(t.requires_grad for t in factors)] * min(count, 1) + [leaf.requires_grad for leaf in leaves]
     wanted = tuple(i for i, need in enumerate(needs) if need)
