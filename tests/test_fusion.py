@@ -147,6 +147,17 @@ class CalledDirectly(Scaler):
         return value * self.factor
 
 
+class Inheriting(Scaler):
+    def forward(self, value):
+        return super().forward(value)
+
+
+class Decorated(Scaler):
+    @torch.no_grad()
+    def forward(self, value):
+        return value * self.factor
+
+
 class Mode(enum.Enum):
     ON = 1
 
@@ -172,7 +183,7 @@ def captures():
         torch.nn.LeakyReLU(1),
     )
     array, tagged = torch.ones(1).numpy(), torch.ones(1)
-    called = CalledDirectly()
+    called, inheriting, decorated, bare = CalledDirectly(), Inheriting(), Decorated(), torch.nn.Identity()
 
     @functools.wraps(F.relu)
     def disguised(value):
@@ -217,6 +228,9 @@ def captures():
             functools.partial(globals().__setitem__, "FACTOR"),
         ),
         "module with its own __call__": (called, functools.partial(setattr, called, "factor")),
+        "module that calls super": (inheriting, functools.partial(setattr, inheriting, "factor")),
+        "decorated method": (decorated, functools.partial(setattr, decorated, "factor")),
+        "private attribute of a module": (lambda v: v * [bare][0]._factor, functools.partial(setattr, bare, "_factor")),
     }
 
 
@@ -234,6 +248,22 @@ def test_a_hook_on_all_modules_is_seen(cpu):
     with torch.nn.modules.module.register_module_forward_hook(lambda module, inputs, result: 3 * result):
         assert cf.conv(x, x, epilogue=relu).item() == 6
     assert cf.conv(x, x, epilogue=relu).item() == 2
+
+
+def test_a_backward_hook_is_not_passed_over(cpu):
+    x, relu = torch.ones(1, 1, 2), torch.nn.ReLU()
+    cf.conv(x, x, epilogue=relu)
+    relu.register_full_backward_hook(lambda module, inputs, results: None)
+    with pytest.raises(ValueError, match="requires_grad"):
+        cf.conv(x, x, epilogue=relu)
+
+
+def test_the_names_of_a_modules_parts_count(cpu):
+    def result(*names):
+        parts = torch.nn.ModuleDict(zip(names, (torch.nn.ReLU(), torch.nn.Identity()), strict=True))
+        return cf.elementwise(lambda v: parts["a"](v), -torch.ones(1)).item()
+
+    assert [result("a", "b"), result("b", "a")] == [0, -1]
 
 
 def test_a_captured_function_may_be_replaced(cpu):

@@ -14,15 +14,17 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 _MAX_DEPTH = 8
 _MAX_ITEMS = 64
 _PLAIN = frozenset({int, bool, str, bytes, range, types.NoneType, types.EllipsisType, torch.dtype, torch.device})
 _CALLABLES = frozenset({types.FunctionType, types.BuiltinFunctionType, type})
 _PURE_MODULES = ("torch", "math", "_operator", "builtins")
-_READS_STATE = ("is_", "get_", "are_", "open", "input", "eval", "exec", "globals", "vars", "locals", "__import__")
-_WRITES_STATE = ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME", "LOAD_SUPER_ATTR")
+_READS_STATE = tuple("is_ get_ are_ open input eval exec globals vars locals super __import__".split())
+_WRITES_STATE = ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_SHARED_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
+_BOOKKEEPING = {"__objclass__", *vars(torch.nn.Module())} - {"training"}  # of enums and modules
 _WALKED: Any = (torch.Tensor, float, tuple, list, dict, *_PLAIN)  # their attributes add nothing to a fingerprint
 _NO_SELF = object()
 
@@ -72,6 +74,8 @@ class _Reads:
     """What a code object can read. It stands for the code in a key, since every hash of code goes over all of it."""
 
     def __init__(self, code: types.CodeType, bound: bool) -> None:
+        if bound and not code.co_argcount:  # a decorator's wrapper hands on `self` among its *args
+            raise _Opaque
         chains = [chain for chain in dict.fromkeys(_scan(code, code)) if bound or chain[0] != "self"]
         self.chains = list(enumerate(chains))
         self.pure = [object() for _ in chains]  # the pure function that each last led to needs no second look
@@ -141,33 +145,34 @@ def _value(value: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
         items = [value.func, value.args, value.keywords]
     elif kind in (tuple, list, torch.Size):
         items = value
-    elif kind is dict:
-        items = [*value, *value.values()]
-    elif isinstance(value, enum.Enum) and _has_only_members(kind):
-        items = [value._name_, value._value_, *_public(value)]
-    elif kind.__module__.startswith("torch.nn.modules.") and _only_runs_forward(value):
-        items = [*_public(value), *value._parameters.values(), *value._buffers.values(), *value._modules.values()]
     else:
-        raise _Opaque
+        state = value if kind is dict else _state(value)
+        items = [*state, *state.values()]
     if len(items) > _MAX_ITEMS:
         raise _Opaque
     return kind, *[_value(item, tensors, depth + 1) for item in items]
 
 
-def _public(value: Any) -> list[Any]:
-    return [item for name, item in vars(value).items() if not name.startswith("_")]
+def _state(value: Any) -> dict[str, Any]:
+    """Of an enum's member or a stock module. Any other object may have code that reads more."""
+    if type(value).__module__.startswith("torch.nn.modules.") and _only_runs_forward(value):
+        held = {**value._parameters, **value._buffers, **value._modules}
+    elif isinstance(value, enum.Enum) and _has_only_members(type(value)):
+        held = {}
+    else:
+        raise _Opaque
+    return held | {name: item for name, item in vars(value).items() if name not in _BOOKKEEPING}
 
 
 @functools.lru_cache(maxsize=256)
 def _has_only_members(kind: type) -> bool:
-    """A method of the enum's own could read anything."""
     bases = [base for base in kind.__mro__ if base.__module__ not in ("enum", "builtins")]
     own = (item for base in bases for item in vars(base).values() if hasattr(item, "__get__"))
     return all(getattr(item, "__module__", None) == "enum" for item in own)
 
 
 def _only_runs_forward(module: torch.nn.Module) -> bool:
-    hooked = module._forward_hooks or module._forward_pre_hooks or _global_forward_hooks or _global_forward_pre_hooks
+    hooked = any(_SHARED_HOOKS) or any(map(vars(module).get, _HOOKS))
     return not hooked and type(module).__call__ is torch.nn.Module.__call__
 
 
