@@ -339,6 +339,8 @@ REFUSED = {
     "writes to a view": lambda v: v[:].add_(1),
     "clamp_ cannot .* writes to a view": lambda v: (v.data.clamp_(0, 0.5), v),
     "neg_ cannot .* writes to a view": lambda v: (v.detach(), v.neg_()),
+    "mul_ cannot .* captured tensor": functools.partial(lambda v, mean: v - mean.mul_(0.9), mean=torch.ones(1)),
+    "would enlarge": lambda v: torch.zeros(1).add_(v),
     "setting data": binarised,
     "detach_": lambda v: v.detach_(),
     "register_hook": lambda v: v.register_hook(torch.neg) and v,

@@ -153,6 +153,29 @@ def test_a_captured_value_is_never_stale_and_operands_are_never_written(cpu):
         same(compiled(x), fn(x))
 
 
+def test_a_captured_tensor_that_is_first_read_under_no_grad_keeps_its_gradient(cpu):
+    def fn(x, scale):
+        def epilogue(value):
+            with torch.no_grad():
+                size = scale.abs()
+            return value * scale * size
+
+        return cf.conv(x, torch.ones(1, 1, 1), epilogue=epilogue)
+
+    scale = torch.tensor([2.0, -3.0], requires_grad=True)
+    torch.compile(fn, backend=folded(), fullgraph=True)(torch.ones(1, 1, 2), scale).sum().backward()
+    assert scale.grad.tolist() == [2, 3]
+
+
+def test_a_write_through_data_is_refused_as_in_eager_mode(cpu):
+    def clamped(value):
+        value.data.clamp_(0, 1)
+        return value
+
+    with pytest.raises(ValueError, match=r"clamp_ cannot .* writes to a view"):
+        torch.compile(lambda x: cf.elementwise(clamped, x), backend=folded())(torch.ones(2))
+
+
 def test_tensor_operations_and_out(cpu):
     def fn(a, b, c, w):
         cf.tensor_op("max", a, b, alpha1=2, beta=3, out=c)

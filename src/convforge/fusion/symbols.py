@@ -176,8 +176,10 @@ class Recorder(TorchDispatchMode):
             raise ValueError(f"{name} cannot be fused; expected element-wise operations, views of operands, and sums")
         result = self._element_wise(name, func, args, kwargs)
         if in_place:
-            if args[0].aliased or result.shape != args[0].shape:
-                raise ValueError(f"{name}_ cannot be fused here: it writes to a view, or enlarges its target")
+            if args[0].aliased:
+                raise ValueError(f"{name}_ cannot be fused here: it writes to a view, or to a captured tensor")
+            if result.shape != args[0].shape:
+                raise ValueError(f"{name}_ would enlarge its target from {tuple(args[0].shape)}")
             args[0].term = result.term
             return args[0]
         if name == "detach":  # as `.data`, it shares its source's memory

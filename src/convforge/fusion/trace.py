@@ -79,6 +79,7 @@ class _Lifting(TorchFunctionMode):
                 self.reusable, symbol = False, self.recorder.constant(tensor.to(dtypes.widened(tensor.dtype)))
             else:
                 raise ValueError(f"the function uses a tensor on {tensor.device}; expected one on {self.device}")
+            symbol.aliased = True  # by the user's tensor, which a write would not reach
             self.symbols[id(tensor)] = tensor, symbol
         return self.symbols[id(tensor)][1]
 

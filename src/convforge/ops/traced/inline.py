@@ -21,6 +21,12 @@ folding.register()
 _SUMS = (torch.sum, torch.mean, torch.Tensor.sum, torch.Tensor.mean)
 
 
+@torch.compiler.assume_constant_result
+def _writes(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+
 class _AsFused(TorchFunctionMode):
     """As in a kernel, a function gets wide copies of the tensors that it did not make. Its sums are noted."""
 
@@ -29,6 +35,7 @@ class _AsFused(TorchFunctionMode):
         self.given: list[torch.Tensor] = []
         self.own: list[tuple[torch.Tensor, torch.Tensor]] = []  # a tensor, and what stands for it
         self.sums: list[torch.Tensor] = []
+        self.with_gradients = torch.is_grad_enabled()
 
     def lift(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -36,13 +43,18 @@ class _AsFused(TorchFunctionMode):
         for tensor, copy in self.own:
             if tensor is value:
                 return copy
-        copy = value.to(dtypes.widened(value.dtype), copy=True)
+        with torch.set_grad_enabled(self.with_gradients):  # the copy outlives a no_grad block of the function's
+            copy = value.to(dtypes.widened(value.dtype), copy=True)
         self.given.append(value)
         self.own += [(value, copy), (copy, copy)]
         return copy
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*[self.lift(arg) for arg in args], **{key: self.lift(arg) for key, arg in (kwargs or {}).items()})
+        kwargs = kwargs or {}
+        # Dynamo hides `.data` from a mode, so its result would be copied like a captured tensor.
+        if args and (_writes(func) or kwargs.get("inplace")) and not any(args[0] is copy for _, copy in self.own):
+            raise ValueError("an operation cannot be fused here: it writes to a view, or to a captured tensor")
+        result = func(*[self.lift(arg) for arg in args], **{key: self.lift(arg) for key, arg in kwargs.items()})
         made = result if isinstance(result, tuple | list) else [result]
         self.own += [(each, each) for each in made if isinstance(each, torch.Tensor)]
         if func in _SUMS:
