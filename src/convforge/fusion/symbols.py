@@ -156,7 +156,7 @@ class Recorder(TorchDispatchMode):
             raise ValueError(f"{name} cannot be fused after a sum, which must be the last operation of its result")
         if torch.is_inference_mode_enabled():
             self.custom_backward = "inference_mode"
-        elif not torch._C._is_fwd_grad_enabled():
+        elif not torch._C._is_fwd_grad_enabled():  # otherwise off only inside a Function
             self.custom_backward = "a torch.autograd.Function"
         elif in_place and not torch.is_grad_enabled() and args[0].term.op != "detach":
             self.custom_backward = f"{name}_ in a no_grad block"
