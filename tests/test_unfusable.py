@@ -1,7 +1,9 @@
 """What a kernel cannot do as eager PyTorch does is refused by name, and no more than that."""
 
+import copy
 import functools
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -47,6 +49,11 @@ REFUSED = {
     "setting data": binarised,
     "detach_": lambda v: v.detach_(),
     "register_hook": lambda v: v.register_hook(torch.neg) and v,
+    "__reduce_ex__ cannot .* copy and pickle": lambda v: v * copy.copy(v),
+    "__deepcopy__ cannot .* copy and pickle": lambda v: v * copy.deepcopy(v),
+    "stride cannot": lambda v: v * v.stride(1),
+    "storage_offset cannot": lambda v: v * v.storage_offset(),
+    "list of tensors": cf.fuse(lambda v, a: v * torch.tensor([a, 1, 2, 3]), torch.tensor(2.0)),
     "clamp_ in a no_grad block": cf.fuse(clamped_unseen, torch.ones(1, requires_grad=True)),
     "expected a tensor": lambda v: 3,
     r"operand 'scale' \(3,\) do not broadcast": cf.fuse(lambda v, scale: v * scale, torch.ones(3)),
@@ -70,3 +77,14 @@ def test_no_gradient_passes_through_a_no_grad_block(cpu):
     x = torch.tensor([-2.0, 3.0], requires_grad=True)
     assert torch.autograd.grad(cf.elementwise(scaled, x).sum(), x)[0].tolist() == [3, 4]
     assert cf.elementwise(clamped_unseen, x.detach(), 2).tolist() == [0, 0.5]
+
+
+def test_a_function_may_wrap_an_array_and_sees_it_change(cpu):
+    array = np.array([1, 2], dtype=np.float32)
+
+    def scaled(value):
+        return value * torch.from_numpy(array) + torch.Tensor([10, 20])
+
+    assert cf.elementwise(scaled, torch.ones(2)).tolist() == [11, 22]
+    array += 2
+    assert cf.elementwise(scaled, torch.ones(2)).tolist() == [13, 24]

@@ -66,8 +66,8 @@ def _scan(code: types.CodeType, outer: types.CodeType) -> Iterator[Chain]:
 
 
 @functools.lru_cache(maxsize=256)
-def _is_pure(module: str | None, name: str) -> bool:
-    return (module or "").partition(".")[0] in _PURE_MODULES and not name.startswith(_READS_STATE)
+def _is_pure(module: str, name: str) -> bool:
+    return module.partition(".")[0] in _PURE_MODULES and not name.startswith(_READS_STATE)
 
 
 class _Reads:

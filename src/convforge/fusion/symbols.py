@@ -112,12 +112,13 @@ class Recorder(TorchDispatchMode):
         torch._C._pop_torch_dispatch_stack(None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if Symbol not in types:
-            return func(*args, **kwargs or {})
-        self.recorded += 1
-        if self.recorded > self.most:
-            raise ValueError(f"the function has more than {self.most} operations, which is the limit")
-        return self._record(func, *tree_map_only(torch.Tensor, self.constant, (args, kwargs or {})))
+        with torch._C.DisableTorchFunction():  # `from_numpy` and its like arrive with the tracer's other mode still on
+            if Symbol not in types:
+                return func(*args, **kwargs or {})
+            self.recorded += 1
+            if self.recorded > self.most:
+                raise ValueError(f"the function has more than {self.most} operations, which is the limit")
+            return self._record(func, *tree_map_only(torch.Tensor, self.constant, (args, kwargs or {})))
 
     def symbol(self, term: Term, shape: Sequence[int], dtype: torch.dtype | None = None) -> Symbol:
         if len(shape) > MAX_RANK:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..problem import dtypes
 from ..problem.expression import Expression
@@ -25,9 +25,13 @@ MAX_RESULTS = 32
 MAX_TENSORS = 32
 
 _FACTORIES = ("tensor", "as_tensor", "scalar_tensor", "zeros", "ones", "full", "arange", "linspace", "eye")
-_NEEDS_DATA = ("tolist", "numpy", "__array__", "data_ptr")
 _AUTOGRAD_STATE = ("requires_grad", "grad", "grad_fn", "is_leaf")  # one trace serves calls with and without gradients
-_UNDISPATCHED = ("detach_", "register_hook")  # the recorder would never see these
+_UNDISPATCHED = {  # the recorder would never see these
+    "it needs a tensor's data": ("tolist", "numpy", "__array__", "data_ptr"),
+    "it asks where a tensor lies in memory": ("stride", "storage_offset", "dim_order", "storage", "untyped_storage"),
+    "it changes autograd's graph. Write it with detach()": ("detach_", "register_hook"),
+    "copy and pickle cut autograd's graph. Write it with detach()": ("__reduce_ex__", "__deepcopy__"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,17 +49,20 @@ class Trace:
     custom_backward: str | None
 
 
-def _require_traceable(name: str, func: Any) -> None:
+def _require_traceable(name: str, func: Any, args: Any) -> None:
     if name in ("__get__", "__set__"):
         attribute = getattr(func.__self__, "__name__", "an attribute")
         if name == "__set__":
             raise ValueError(f"setting {attribute} cannot be fused; write it with detach()")
         if attribute in _AUTOGRAD_STATE:
             raise ValueError(f"{attribute} cannot be fused; read it outside, and pass it as an operand")
-    if name in _NEEDS_DATA:
-        raise ValueError(f"{name} cannot be fused: it needs a tensor's data")
-    if name in _UNDISPATCHED:
-        raise ValueError(f"{name} cannot be fused: it changes autograd's graph. Write it with detach()")
+    for reason, names in _UNDISPATCHED.items():
+        if name in names:
+            raise ValueError(f"{name} cannot be fused: {reason}")
+    if name in ("tensor", "as_tensor", "new_tensor", "asarray"):
+        listed = tree_leaves([arg for arg in args if isinstance(arg, tuple | list)])
+        if any(isinstance(item, torch.Tensor) for item in listed):
+            raise ValueError(f"{name} cannot be fused on a list of tensors: it needs their data")
 
 
 class _Lifting(TorchFunctionMode):
@@ -85,7 +92,7 @@ class _Lifting(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        _require_traceable(name, func)
+        _require_traceable(name, func, args)
         args, kwargs = tree_map_only(torch.Tensor, self.lift, (args, kwargs or {}))
         result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor) and not isinstance(result, Symbol):
