@@ -126,3 +126,14 @@ def test_a_store_that_cannot_be_written_is_a_usage_error(invoke, tmp_path):
     (tmp_path / "cache").write_text("a file")
     result = invoke("tune", input=LINE)
     assert result.exit_code == 2 and "cache" in result.stderr
+
+
+def test_entries_follow_the_umask_and_clear_what_a_killed_writer_left(plan):
+    remember(plan())
+    (stray := entries()[0].with_name("killed.part")).write_text("{")
+    before = os.umask(0o002)
+    try:
+        remember(plan(n=2))
+    finally:
+        os.umask(before)
+    assert not stray.exists() and 0o664 in [entry.stat().st_mode & 0o777 for entry in entries()]

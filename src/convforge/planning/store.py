@@ -4,11 +4,12 @@ An entry is the file `tuning/<GPU>/<problem>/<kernel version>.json`. It is renam
 another writer nor a kill can damage it. It holds only a candidate's name, and every candidate is right.
 """
 
+import contextlib
 import hashlib
 import json
 import os
 import re
-import tempfile
+import uuid
 import warnings
 from collections.abc import Collection
 from pathlib import Path
@@ -52,13 +53,20 @@ def _path(described: dict[str, Any], device: Device) -> Path:
 
 
 def save(problem: ConvProblem | PoolProblem, device: Device, kernel: str, seconds: float) -> None:
+    """It also clears the parts that killed writers left. A live writer that loses its part that way writes another."""
     path = _path(described := _described(problem), device)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, suffix=".part", delete=False) as file:
-        json.dump({"format": FORMAT, "problem": described, "kernel": kernel, "seconds": seconds}, file)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(file.name, path)
+    while True:
+        with (part := path.with_name(f"{uuid.uuid4().hex}.part")).open("x") as file:
+            json.dump({"format": FORMAT, "problem": described, "kernel": kernel, "seconds": seconds}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            part.replace(path)
+            break
+    for stray in shelf(device).glob("*/*.part"):
+        with contextlib.suppress(OSError):  # it is gone, or another user's
+            stray.unlink()
 
 
 def _ignore(fault: str) -> None:
