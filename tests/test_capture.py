@@ -201,3 +201,12 @@ def test_a_plan_runs_a_function_that_is_traced_at_each_call_and_holds_a_nan(anyw
 
     x = torch.tensor([1.1, 300.0], device=anywhere)
     assert cf.plan(cf.elementwise, Opaque(), x)().tolist() == [1.125, 288.0]
+
+
+@pytest.mark.parametrize("bound", ["start", "stop", "step"])
+def test_a_captured_bound_of_a_slice_is_never_stale(bound, cpu):
+    table, at, x = torch.arange(5.0), torch.tensor(1), torch.ones(1)
+    picks = {"start": lambda: table[at:][0], "stop": lambda: table[:at][-1] + 1, "step": lambda: table[::at][1]}
+    for value in (1, 2, 3):
+        at.fill_(value)
+        assert cf.elementwise(lambda v: v * picks[bound](), x).item() == value

@@ -134,3 +134,45 @@ def test_precision_follows_pytorchs_setting(monkeypatch):
     assert cf.conv(x, w).min() > 32
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     assert cf.conv(x, w).max() == 32
+
+
+class Exported:
+    """An array of another library, which speaks only DLPack."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, Exported])
+def test_a_read_only_array_is_read_but_never_written(wrap, cpu):
+    array, x = np.ones((1, 1, 2), np.float32), torch.ones(1, 1, 2)
+    array.flags.writeable = False
+    assert cf.conv(wrap(array), x).item() == 2
+    for write in (
+        lambda t: cf.set_tensor(t, 2),
+        lambda t: cf.scale_tensor(t, 2),
+        lambda t: cf.tensor_op("add", x, x, out=t),
+        lambda t: cf.elementwise(lambda v: (v, -v), x, out=(None, t)),
+        lambda t: cf.conv(x, 2 * x[..., :1], out=t),
+    ):
+        with pytest.raises(ValueError, match="read-only"):
+            write(wrap(array))
+    assert (array == 1).all()
+
+
+@pytest.mark.parametrize("wrong", [1.0, True])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, one: cf.conv(x, x, stride=one),
+        lambda x, one: cf.conv(x, x, groups=one),
+        lambda x, one: cf.conv(x, x, padding=[(0, one)]),
+        lambda x, one: cf.conv_backward_weight(x, x, (1, 1, one)),
+        lambda x, one: cf.avg_pool(x, (one,)),
+        lambda x, one: cf.avg_pool(x, 1, divisor_override=one),
+    ],
+)
+def test_a_number_that_only_equals_an_int_is_refused_whatever_came_before(call, wrong, cpu):
+    call(torch.ones(1, 1, 2), 1)
+    with pytest.raises(TypeError, match="expected an int"):
+        call(torch.ones(1, 1, 2), wrong)

@@ -70,3 +70,15 @@ def test_the_most_tensors_and_results_fit_a_convolution(anywhere):
 def test_the_most_axes_run(anywhere):
     a, b = (integers([1, 2, 1, 1, 1, 1, 1, 1][::way] * 4, device=anywhere) for way in (1, -1))
     assert_exact(cf.tensor_op("mul", a, b), a * b)
+
+
+@pytest.mark.parametrize("taps", [3, 20_001])
+def test_the_cpu_makes_no_padding_that_it_does_not_read(taps, cpu):
+    x, window = torch.randn(2, 4, 5, 5, requires_grad=True), {"stride": 20_000, "padding": 20_000 + taps // 2}
+    calls = [("max_pool", taps, {"return_indices": True}), ("avg_pool", taps, {"count_include_pad": False})]
+    calls.append(("conv", torch.randn(4, 4, 3, 3), {"padding": [(20_000, 30_000)] * 2}))
+    for name, second, more in calls:
+        result = getattr(cf, name)(x, second, **window | more)
+        cf.check(result, getattr(cf.reference, name)(x, second, **window | more), terms=36)
+        y = result[0] if name == "max_pool" else result
+        assert y.shape == (2, 4, 3, 3) and torch.autograd.grad(y[..., 1, 1].sum(), x)[0].any()

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from .ops.plans import Plan, plan
     from .reference import check
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Plan",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeAlias
 import torch
 
 from .fusion import tensor_ops
-from .fusion.binding import Fusion, as_fusion, as_number, as_tensor, fuse
+from .fusion.binding import Fusion, as_fusion, as_number, as_tensor, as_writable, fuse
 from .problem import dtypes
 from .problem.geometry import CONV, CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHT, CONV_TRANSPOSE, Operation
 from .problem.pool import AVG_POOL, AVG_POOL_BACKWARD, MAX_POOL, MAX_POOL_BACKWARD, Pooling
@@ -281,17 +281,17 @@ def tensor_op(
         if as_number("beta", beta) != 0:
             raise ValueError(f"beta is {beta}; expected 0, since there is no out to scale")
         return elementwise(tensor_ops.COMBINERS[op, False], *operands, out_dtype=dtypes.promote(a.dtype, b.dtype))
-    out = as_tensor("out", out)
+    out = as_writable("out", out)
     return elementwise(tensor_ops.COMBINERS[op, bool(as_number("beta", beta) != 0)], *operands, out, beta, out=out)
 
 
 def set_tensor(t: Array, value: float) -> Request:
     """Fill t with `value`, in place."""
-    t = as_tensor("t", t)
+    t = as_writable("t", t)
     return elementwise(tensor_ops.fill, t, as_number("value", value), out=t)
 
 
 def scale_tensor(t: Array, value: float) -> Request:
     """Multiply t by `value`, in place."""
-    t = as_tensor("t", t)
+    t = as_writable("t", t)
     return elementwise(tensor_ops.scale, t, as_number("value", value), out=t)

@@ -1,5 +1,6 @@
 """A function bound to its operands."""
 
+import contextlib
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -26,6 +27,24 @@ def as_tensor(argument: str, value: Any, accepted: str = "a tensor, or an array 
         return torch.from_dlpack(value)
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"{argument} cannot be shared through DLPack: {error}") from None
+
+
+def _is_read_only(array: Any) -> bool:
+    """DLPack's oldest protocol has no flag for it, so NumPy refuses that. JAX says so only through other protocols."""
+    try:
+        array.__dlpack__()
+    except BufferError:
+        return True
+    with contextlib.suppress(TypeError, ValueError, BufferError):
+        return memoryview(array).readonly
+    return bool(getattr(array, "__cuda_array_interface__", {"data": (0, False)})["data"][1])
+
+
+def as_writable(argument: str, value: Any) -> torch.Tensor:
+    tensor = as_tensor(argument, value)
+    if tensor is not value and _is_read_only(value):
+        raise ValueError(f"{argument} is a read-only array; expected one that may be written. Pass a copy")
+    return tensor
 
 
 def as_number(argument: str, value: Any) -> float:

@@ -9,6 +9,7 @@ import torch
 
 from ..problem.expression import Expression
 from .capture import Fixed
+from .composites import COMPOSITES
 from .primitives import PRIMITIVES, evaluate
 from .terms import Term, linearise
 
@@ -46,6 +47,12 @@ def derive(expression: Expression, count: int, wanted: tuple[int, ...], given: t
     for term in reversed(terms):
         if term in gradients and term.op in ("cast", "round_to"):
             add(term.args[0], gradients[term])
+        elif term in gradients and term.op == "composite":
+            operands = term.args[1:]
+            for arg, gradient in zip(
+                operands, COMPOSITES[term.detail].pull_back(gradients[term], *operands), strict=True
+            ):
+                add(arg, gradient)
         elif term in gradients and term.args and (rule := PRIMITIVES[term.op].pull_back):
             for arg, gradient in zip(term.args, rule(gradients[term], term, *term.args), strict=True):
                 add(arg, gradient)

@@ -1,8 +1,7 @@
 """ATen's element-wise operations, written in primitives.
 
 A rule takes the operation's arguments in ATen's order, already in the type that it computes in. The
-rules are spelled so that their derivatives match PyTorch's at kinks, and stay finite in a branch
-that is not taken.
+derivative of most follows from their spelling. Where that would depart from PyTorch's, the rule is in `composites`.
 """
 
 import functools
@@ -13,6 +12,8 @@ from typing import Any
 import torch
 
 from ..problem import dtypes
+from . import composites
+from .composites import divide
 from .primitives import PRIMITIVES
 from .terms import Like, Term, apply, literal, sign, where
 
@@ -65,28 +66,6 @@ def _whole(op: str, x: Term, decimals: int = 0) -> Term:
     return apply(op, x * power) / power if decimals > 0 else apply(op, x / power) * power if decimals else apply(op, x)
 
 
-def _wrong_side(rest: Term, divisor: Term) -> Term:
-    return rest.differs(0) & ((rest < 0) ^ (divisor < 0))
-
-
-def _remainder(a: Term, b: Term) -> Term:
-    rest = apply("fmod", a, b)
-    return where(_wrong_side(rest, b), rest + b, rest)
-
-
-def _divide(a: Term, b: Term, rounding_mode: str | None = None) -> Term:
-    exact = not a.dtype.is_floating_point
-    if rounding_mode is None:
-        return a / b
-    if rounding_mode == "trunc":
-        return apply("quotient", a, b) if exact else apply("trunc", a / b)
-    rest = apply("fmod", a, b)
-    below = _wrong_side(rest, b).to(a.dtype)
-    if exact:
-        return apply("quotient", a, b) - below
-    return apply("round", where(b.equals(0), a / b, (a - rest) / b - below))
-
-
 def _power(base: Term, exponent: Term) -> Term:
     """An exponent that is a literal is known not to change."""
     power = exponent.detail if exponent.op == "literal" else None
@@ -94,41 +73,15 @@ def _power(base: Term, exponent: Term) -> Term:
         return functools.reduce(Term.__mul__, [base] * int(power or 0))
     if not base.dtype.is_floating_point:
         raise ValueError("pow of an integer cannot be fused unless its exponent is a constant from 1 to 63")
-    roots = {0.5: apply("sqrt", base), -0.5: apply("rsqrt", base), -1: 1 / base, None: apply("pow", base, exponent)}
-    return roots.get(power, roots[None])
+    return composites.RULES["pow.Tensor_Scalar"](base, exponent)
 
 
-def _clamp_passes_ties() -> bool:
-    """The first call, and so this import, may come from inside a tracer."""
-    with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableTorchDispatch():
-        x = torch.zeros((), device="cpu", requires_grad=True)
-        backward: Any = x.clamp_min(0).grad_fn
-        return bool(backward(torch.ones_like(x)))
-
-
-# At its bound, PyTorch 2.11 gives x the whole gradient. 2.14 gives it none against a number, and half against a tensor.
-_CLAMP_PASSES_TIES = _clamp_passes_ties()
-
-
-def _limit(op: str, extreme: str, x: Term, bound: Term | None) -> Term:
-    if bound is None:
-        return x
-    if _CLAMP_PASSES_TIES:
-        return apply(op, x, bound)
-    limited = apply(extreme, x, bound)
-    return where(x.equals(bound), bound, limited) if bound.op in ("scalar", "literal") else limited
-
-
-def _clamp(x: Term, low: Term | None = None, high: Term | None = None) -> Term:
-    return _limit("clamp_max", "minimum", _limit("clamp_min", "maximum", x, low), high)
+def _tensor_power(base: Term, exponent: Term) -> Term:
+    return apply("pow", base, exponent) if base.dtype.is_floating_point else _power(base, exponent)
 
 
 def _hardtanh(x: Term, low: Like, high: Like) -> Term:
     return where(x <= low, low, where(x >= high, high, x))
-
-
-def _leaky_relu(x: Term, slope: Term) -> Term:
-    return where(x > 0, x, x * slope)
 
 
 def _elu(x: Term, alpha: Term, scale: Like, input_scale: Term) -> Term:
@@ -148,16 +101,7 @@ def _gelu(x: Term, approximate: str) -> Term:
 def _rrelu(x: Term, noise: Term, lower: Term, upper: Term, training: bool, generator: Any) -> Term:
     if training:
         raise ValueError("rrelu cannot be fused in training, where it draws random numbers")
-    return _leaky_relu(x, (lower + upper) * 0.5)
-
-
-def _logit(x: Term, eps: Term | None) -> Term:
-    x = x if eps is None else _clamp(x, eps, 1 - eps)
-    return apply("log", x / (1 - x))
-
-
-def _logaddexp(a: Term, b: Term) -> Term:
-    return apply("maximum", a, b) + apply("log1p", apply("exp", -abs(where(a.equals(b), 0, a - b))))
+    return composites.RULES["leaky_relu"](x, (lower + upper) * 0.5)
 
 
 def _nan_to_num(x: Term, nan: Term | None, posinf: Term | None, neginf: Term | None) -> Term:
@@ -181,44 +125,33 @@ RULES: dict[str, Callable[..., Term]] = {
     **{name: functools.partial(apply, _RENAMED.get(name, name)) for name in (*PRIMITIVES, *_RENAMED)},
     **{name: functools.partial(_whole, name) for name in ("floor", "ceil", "trunc", "round")},
     **PREDICATES,
+    **composites.RULES,
     "add": lambda a, b, alpha: a + _scaled(b, alpha),
     "sub": lambda a, b, alpha: a - _scaled(b, alpha),
     "rsub": lambda a, b, alpha: b - _scaled(a, alpha),
     "neg": lambda x: -x,
-    "div": _divide,
-    "floor_divide": lambda a, b: _divide(a, b, "floor"),
-    "remainder": _remainder,
+    "div": divide,
+    "floor_divide": lambda a, b: divide(a, b, "floor"),
     "reciprocal": lambda x: 1 / x,
-    "pow": _power,
+    "pow": _tensor_power,
+    "pow.Tensor_Scalar": _power,
     "addcmul": lambda x, a, b, value: x + value * a * b,
     "addcdiv": lambda x, a, b, value: x + value * (a / b),
-    "lerp": lambda a, b, weight: where(abs(weight) < 0.5, a + weight * (b - a), b - (b - a) * (1 - weight)),
     "sign": sign,
     "sgn": sign,
     "frac": lambda x: x - apply("trunc", x),
     "heaviside": lambda x, at_zero: where(x.equals(0), at_zero, (x > 0).to(x.dtype)),
     "where": where,
     "masked_fill": lambda x, mask, value: where(mask, value, x),
-    "clamp": _clamp,
-    "clamp_min": _clamp,
-    "clamp_max": lambda x, high: _clamp(x, None, high),
-    "fmax": lambda a, b: where((a >= b) | b.differs(b), a, b),
-    "fmin": lambda a, b: where((a <= b) | b.differs(b), a, b),
     "nan_to_num": _nan_to_num,
-    "logit": _logit,
-    "logaddexp": _logaddexp,
-    "xlogy": lambda a, b: a * apply("log", where(a.equals(0) & ((b <= 0) | b.equals(math.inf)), 1, b)),
     "sinc": _sinc,
     "deg2rad": lambda x: x * (math.pi / 180),
     "rad2deg": lambda x: x * (180 / math.pi),
     "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
     "hardtanh": _hardtanh,
-    "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) * (1 / 6),
     "hardswish": lambda x: x * (_hardtanh(x + 3, 0, 6) * (1 / 6)),
     "hardshrink": lambda x, limit: where(abs(x) <= limit, 0, x),
     "softshrink": lambda x, limit: where(abs(x) <= limit, 0, where(x > 0, x - limit, x + limit)),
-    "leaky_relu": _leaky_relu,
-    "_prelu_kernel": _leaky_relu,
     "rrelu_with_noise": _rrelu,
     "elu": _elu,
     "celu": lambda x, alpha: _elu(x, alpha, 1, 1 / alpha),

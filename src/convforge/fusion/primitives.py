@@ -24,18 +24,28 @@ def _unary(name: str, slope: Callable[[Term, Term], Term], triton: str = "") -> 
     return name, Primitive(template, getattr(torch, name), lambda g, y, x: (g * slope(x, y),))
 
 
-def _share(g: Term, loses: Term, a: Term, b: Term) -> Term:
-    """PyTorch splits the gradient of a tie."""
-    return where(loses, 0, where(a.equals(b), g * 0.5, g))
+def split_ties(g: Term, loses: Term, ties: Term) -> Term:
+    return where(loses, 0, where(ties, g * 0.5, g))
+
+
+def pull_back_maximum(g: Term, y: Term, a: Term, b: Term) -> tuple[Term, Term]:
+    return split_ties(g, a < b, a.equals(b)), split_ties(g, a > b, a.equals(b))
+
+
+def pull_back_minimum(g: Term, y: Term, a: Term, b: Term) -> tuple[Term, Term]:
+    return pull_back_maximum(g, y, b, a)
+
+
+def _pull_back_atan2(g: Term, y: Term, a: Term, b: Term) -> tuple[Term, Term]:
+    square = a * a + b * b
+    inverse = where(square.equals(0), 0, 1 / square)
+    return g * b * inverse, -g * a * inverse
 
 
 def _pull_back_pow(g: Term, y: Term, a: Term, b: Term) -> tuple[Term, Term]:
     by_base = where(b.equals(0), 0, g * b * apply("pow", a, b - 1))
     return by_base, g * where(a.equals(0) & (b >= 0), 0, y * apply("log", a))
 
-
-_MAXIMUM = "tl.maximum({0}, {1}, tl.PropagateNan.ALL)"
-_MINIMUM = "tl.minimum({0}, {1}, tl.PropagateNan.ALL)"
 
 PRIMITIVES: dict[str, Primitive] = {
     "add": Primitive("{0} + {1}", torch.add, lambda g, y, a, b: (g, g)),
@@ -45,20 +55,13 @@ PRIMITIVES: dict[str, Primitive] = {
     "quotient": Primitive("{0} // {1}", functools.partial(torch.div, rounding_mode="trunc")),
     "fmod": Primitive("maths.fmod({0}, {1})", torch.fmod, lambda g, y, a, b: (g, -g * apply("trunc", a / b))),
     "pow": Primitive("libdevice.pow({0}, {1})", torch.pow, _pull_back_pow),
-    "atan2": Primitive(
-        "libdevice.atan2({0}, {1})",
-        torch.atan2,
-        lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
-    ),
+    "atan2": Primitive("libdevice.atan2({0}, {1})", torch.atan2, _pull_back_atan2),
     "hypot": Primitive("libdevice.hypot({0}, {1})", torch.hypot, lambda g, y, a, b: (g * (a / y), g * (b / y))),
     "copysign": Primitive(
-        "libdevice.copysign({0}, {1})", torch.copysign, lambda g, y, a, b: (g * sign(a) * sign(y), None)
+        "libdevice.copysign({0}, {1})", torch.copysign, lambda g, y, a, b: (g * where(a.equals(0), 0, y / a), None)
     ),
-    # These five differ only in where the gradient of a tie goes.
-    "maximum": Primitive(_MAXIMUM, torch.maximum, lambda g, y, a, b: (_share(g, a < b, a, b), _share(g, a > b, a, b))),
-    "minimum": Primitive(_MINIMUM, torch.minimum, lambda g, y, a, b: (_share(g, a > b, a, b), _share(g, a < b, a, b))),
-    "clamp_min": Primitive(_MAXIMUM, torch.clamp_min, lambda g, y, a, b: (where(a >= b, g, 0), where(a < b, g, 0))),
-    "clamp_max": Primitive(_MINIMUM, torch.clamp_max, lambda g, y, a, b: (where(a <= b, g, 0), where(a > b, g, 0))),
+    "maximum": Primitive("tl.maximum({0}, {1}, tl.PropagateNan.ALL)", torch.maximum, pull_back_maximum),
+    "minimum": Primitive("tl.minimum({0}, {1}, tl.PropagateNan.ALL)", torch.minimum, pull_back_minimum),
     "relu": Primitive("maths.relu({0})", torch.relu, lambda g, y, x: (where(x <= 0, 0, g),)),
     "where": Primitive(
         "tl.where({0}, {1}, {2})", torch.where, lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g))
@@ -74,6 +77,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "shift_left": Primitive("{0} << {1}", torch.bitwise_left_shift),
     "shift_right": Primitive("{0} >> {1}", torch.bitwise_right_shift),
     "detach": Primitive("{0}", torch.detach),
+    "composite": Primitive("{0}", lambda value, *operands: value),  # see `composites`
     "floor": Primitive("tl.floor({0})", torch.floor),
     "ceil": Primitive("tl.ceil({0})", torch.ceil),
     "trunc": Primitive("libdevice.trunc({0})", torch.trunc),

@@ -25,6 +25,7 @@ class Script(Fixed):
     operands: int  # inputs after the value
     steps: tuple[Any, ...]
     results: tuple[tuple[int, tuple[int, ...] | None], ...]  # which value, and any axes to sum
+    moments: tuple[int, ...] = ()  # the results that are a variance and a mean over their axes, and no sum
 
     def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         values = list(inputs)
@@ -42,4 +43,7 @@ class Script(Fixed):
                 function = getattr(getattr(torch.ops.aten, name), overload)
                 value = function(*map(argument, args), **{key: argument(each) for key, each in keywords})
             values.append(value.to(dtypes.widened(dtype)))
-        return tuple(values[i].sum(axes) if axes else values[i] for i, axes in self.results)
+        results: list[Any] = [values[i].sum(axes) if axes else values[i] for i, axes in self.results]
+        for i in self.moments:  # a script is only ever traced
+            results[i].summed = results[i].summed._replace(kind="moments")
+        return tuple(results)

@@ -57,6 +57,7 @@ class Leaf:
 class Sum(NamedTuple):
     shape: tuple[int, ...]  # before summing
     axes: tuple[int, ...]
+    kind: str  # as in `Member`
 
 
 class Symbol(torch.Tensor):
@@ -91,8 +92,11 @@ class Recorder(TorchDispatchMode):
     It is a mode because the first dispatch to a tensor subclass spends a second importing DTensor.
     """
 
-    def __init__(self, names: list[str], numbers: Sequence[float], most: float) -> None:
+    def __init__(
+        self, names: list[str], numbers: Sequence[float], captured: Sequence[torch.Tensor], most: float
+    ) -> None:
         super().__init__()
+        self.captured, self.reusable = set(map(id, captured)), True
         self.most, self.recorded = most, 0  # operations
         self.names = names  # of the sources, for errors
         self.numbers = numbers  # that the caller may change
@@ -113,6 +117,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():  # `from_numpy` and its like arrive with the tracer's other mode still on
+            # One that gets here unreplaced is read for its data, as the bound of a slice is.
+            self.reusable &= self.captured.isdisjoint(map(id, args))
             if Symbol not in types:
                 return func(*args, **kwargs or {})
             self.recorded += 1
@@ -224,9 +230,8 @@ class Recorder(TorchDispatchMode):
                 return literal(value, dtype)
             return convert(_scalar(value, dtype), common).to(dtype) if name in PREDICATES else _scalar(value, dtype)
 
-        return self._result(
-            RULES[name](*(argument(*pair) for pair in enumerate(func._schema.arguments))), shape, result
-        )
+        rule = RULES.get(f"{name}.{func._overloadname}", RULES[name])
+        return self._result(rule(*(argument(*pair) for pair in enumerate(func._schema.arguments))), shape, result)
 
     def _view(self, name: str, symbol: Symbol, view: Callable[[torch.Tensor], Any]) -> Any:
         shape = tuple(symbol.shape)
@@ -254,13 +259,13 @@ class Recorder(TorchDispatchMode):
 
     def _sum(self, mean: bool, dtype: torch.dtype, symbol: Symbol, dims: Any = None, keep: bool = False) -> Symbol:
         shape = tuple(symbol.shape)
-        axes = tuple(sorted(dim % len(shape) for dim in dims or range(len(shape))))
+        axes = tuple(sorted(dim % len(shape) for dim in dims or range(len(shape)))) if shape else ()
         term = symbol.term.to(dtypes.widened(dtype))
         if mean:
             term = term / _scalar(np.prod([shape[axis] for axis in axes]), term.dtype)
         kept = [1 if axis in axes else size for axis, size in enumerate(shape) if keep or axis not in axes]
         result = self._result(term, kept, term.dtype)
-        result.summed = Sum(shape, axes)
+        result.summed = Sum(shape, axes, "mean" if mean else "sum")
         return result
 
 

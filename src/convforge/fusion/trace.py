@@ -4,12 +4,11 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from ..problem import dtypes
 from ..problem.expression import Expression
@@ -18,6 +17,7 @@ from .binding import Fusion
 from .capture import Fixed
 from .symbols import Leaf, Recorder, Symbol
 from .terms import Term, linearise, map_inputs
+from .widening import Widening, name_of
 
 # Compiling takes about as long as a function is. Our own, such as a derivative, are bounded by the one they come from.
 MAX_OPERATIONS = 1000
@@ -34,6 +34,15 @@ _UNDISPATCHED = {  # the recorder would never see these
 }
 
 
+class Value(NamedTuple):
+    """A prologue's or an epilogue's first argument."""
+
+    like: torch.Tensor  # its shape and strides
+    wide: torch.dtype  # in which it arrives
+    dtype: torch.dtype  # that the function sees
+    bias: Callable[[torch.Tensor], torch.Tensor] | None = None  # broadcasts the last operand, which is added first
+
+
 @dataclass(frozen=True, eq=False)
 class Trace:
     """A leaf's source counts through the value, the given tensors, and then `constants`."""
@@ -45,11 +54,12 @@ class Trace:
     shape: tuple[int, ...]  # that every member has, before any sum
     is_tuple: bool
     constants: tuple[torch.Tensor, ...]
-    reusable: bool  # False if it read a tensor that `capture` did not foresee
+    reusable: bool  # False if it read a tensor that `capture` did not foresee, or a captured one's data
     custom_backward: str | None
 
 
-def _require_traceable(name: str, func: Any, args: Any) -> None:
+def _require_traceable(func: Any, args: Any) -> None:
+    name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         attribute = getattr(func.__self__, "__name__", "an attribute")
         if name == "__set__":
@@ -65,41 +75,43 @@ def _require_traceable(name: str, func: Any, args: Any) -> None:
             raise ValueError(f"{name} cannot be fused on a list of tensors: it needs their data")
 
 
-class _Lifting(TorchFunctionMode):
+class _Tracing(Widening):
     """Replaces each captured tensor by a symbol before any operation can bake its data in."""
 
     def __init__(self, recorder: Recorder, known: dict[int, Callable[[], Symbol]], device: torch.device) -> None:
         super().__init__()
         self.recorder, self.known, self.device = recorder, known, device
-        self.symbols: dict[int, tuple[torch.Tensor, Symbol]] = {}
-        self.reusable = True
 
-    def lift(self, tensor: torch.Tensor) -> Symbol:
+    def widen(self, tensor: torch.Tensor) -> Symbol:
         if isinstance(tensor, Symbol):
             return tensor
-        if id(tensor) not in self.symbols:
-            if tensor.device == self.device and id(tensor) in self.known:
-                symbol = self.known[id(tensor)]()
-            elif tensor.device == self.device:
-                self.reusable, symbol = False, self.recorder.add_source("a captured tensor", tensor)
-            elif tensor.is_cpu and tensor.dim() == 0 and not tensor.requires_grad:  # PyTorch's one exception
-                self.reusable, symbol = False, self.recorder.constant(tensor.to(dtypes.widened(tensor.dtype)))
-            else:
-                raise ValueError(f"the function uses a tensor on {tensor.device}; expected one on {self.device}")
-            symbol.aliased = True  # by the user's tensor, which a write would not reach
-            self.symbols[id(tensor)] = tensor, symbol
-        return self.symbols[id(tensor)][1]
+        if tensor.device == self.device and id(tensor) in self.known:
+            symbol = self.known[id(tensor)]()
+        elif tensor.device == self.device:
+            self.recorder.reusable, symbol = False, self.recorder.add_source("a captured tensor", tensor)
+        elif tensor.is_cpu and tensor.dim() == 0 and not tensor.requires_grad:  # PyTorch's one exception
+            self.recorder.reusable, symbol = False, self.recorder.constant(tensor.to(dtypes.widened(tensor.dtype)))
+        else:
+            raise ValueError(f"the function uses a tensor on {tensor.device}; expected one on {self.device}")
+        symbol.aliased = True  # by the user's tensor, which a write would not reach
+        return symbol
+
+    def stand_in(self, wide: Any, dtype: torch.dtype) -> Symbol:
+        return self.recorder.symbol(wide.term, wide.shape, dtype)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        _require_traceable(name, func, args)
-        args, kwargs = tree_map_only(torch.Tensor, self.lift, (args, kwargs or {}))
-        result = func(*args, **kwargs)
-        if isinstance(result, torch.Tensor) and not isinstance(result, Symbol):
+        _require_traceable(func, (*args, *(kwargs or {}).values()))
+        name = name_of(func)
+
+        def symbolic(*args: Any, **kwargs: Any) -> Any:
+            result = func(*args, **kwargs)
+            if not isinstance(result, torch.Tensor) or isinstance(result, Symbol):
+                return result
             if name.removeprefix("new_") not in _FACTORIES:
                 raise ValueError(f"{name} cannot be fused; make that tensor outside, and pass it as an operand")
             return self.recorder.constant(result)
-        return result
+
+        return self.run(name, symbolic, args, kwargs or {})
 
 
 def _operand_names(fusion: Fusion, skipped: int) -> list[str]:
@@ -111,13 +123,19 @@ def _operand_names(fusion: Fusion, skipped: int) -> list[str]:
     return [f"operand {names.get(i, i)!r}" for i in range(len(fusion.operands))]
 
 
-def _members(returned: Any, lift: Callable[[torch.Tensor], Symbol]) -> list[Symbol]:
+def _require_tensors(returned: Any) -> None:
     members = list(returned) if isinstance(returned, tuple | list) else [returned]
     if not members or not all(isinstance(member, torch.Tensor) for member in members):
         raise TypeError(f"the function returns {returned!r}; expected a tensor, or a tuple of tensors")
     if len(members) > MAX_RESULTS:
         raise ValueError(f"the function returns {len(members)} tensors; the limit is {MAX_RESULTS}")
-    return [lift(member) for member in members]
+
+
+def _member(symbol: Symbol, dtype: torch.dtype) -> Member:
+    if symbol.summed is None:
+        return Member(tuple(symbol.shape), dtype, None)
+    _, axes, kind = symbol.summed
+    return Member((2,) * (kind == "moments") + tuple(symbol.shape), symbol.dtype, axes, kind)
 
 
 def _require_shape(members: Sequence[Symbol], shape: tuple[int, ...], names: Sequence[str]) -> None:
@@ -140,13 +158,13 @@ def trace(
     fusion: Fusion,
     captured: Sequence[torch.Tensor],
     device: torch.device,
-    value: torch.Tensor | None = None,
-    value_type: torch.dtype | None = None,
+    value: Value | None = None,
+    stored: Sequence[Any] = (None,),
 ) -> Trace:
     """Trace `fusion.fn(value, *operands)`. Its tensors are the operands that are tensors, then `captured`."""
     try:
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            return _trace(fusion, captured, device, value, value_type)
+            return _trace(fusion, captured, device, value, stored)
     except OverflowError as error:
         raise ValueError(f"{argument}: a number does not fit 64 bits ({error})") from None
     except (ValueError, TypeError) as error:
@@ -156,36 +174,40 @@ def trace(
 
 
 def _trace(
-    fusion: Fusion,
-    captured: Sequence[torch.Tensor],
-    device: torch.device,
-    value: torch.Tensor | None,
-    value_type: torch.dtype | None,
+    fusion: Fusion, captured: Sequence[torch.Tensor], device: torch.device, value: Value | None, stored: Sequence[Any]
 ) -> Trace:
     named = zip(_operand_names(fusion, value is not None), fusion.operands, strict=True)
     names = ["the value", *(name for name, operand in named if isinstance(operand, torch.Tensor))]
     numbers = [operand for operand in fusion.operands if not isinstance(operand, torch.Tensor)]
     ours = isinstance(fusion.fn, Fixed)
-    recorder = Recorder(names + ["a captured tensor"] * len(captured), numbers, math.inf if ours else MAX_OPERATIONS)
+    most = math.inf if ours else MAX_OPERATIONS
+    recorder = Recorder(names + ["a captured tensor"] * len(captured), numbers, captured, most)
     known = {id(t): (lambda i=i, t=t: recorder.source(i, t)) for i, t in enumerate(captured, len(names))}
-    lifting = _Lifting(recorder, known, device)  # type: ignore[arg-type]
+    mode = _Tracing(recorder, known, device)  # type: ignore[arg-type]
 
-    arguments: list[Any] = [] if value is None else [recorder.source(0, value, value_type)]
-    first = [symbol.term.detail for symbol in arguments]
-    sources = iter(range(1, len(names)))
+    wide: list[Any] = [] if value is None else [recorder.source(0, value.like, value.wide)]
+    types: list[Any] = [] if value is None else [value.dtype]
+    first, sources = [symbol.term.detail for symbol in wide], iter(range(1, len(names)))
     for operand in fusion.operands:
+        types.append(getattr(operand, "dtype", None))
         if isinstance(operand, torch.Tensor):
             number = next(sources)
             if operand.device != device and (operand.dim() or not operand.is_cpu):
                 raise ValueError(f"{names[number]} is on {operand.device}; expected it on {device}")
-            operand = recorder.source(number, operand) if operand.device == device else lifting.lift(operand)
-        arguments.append(operand)
-    with recorder, lifting:
-        returned = fusion.fn(*arguments)
-    members = _members(returned, lifting.lift)
+            operand = recorder.source(number, operand) if operand.device == device else mode.widen(operand)
+        wide.append(operand)
+    with recorder:
+        if value is not None and value.bias is not None:
+            wide[0] = wide[0] + value.bias(wide.pop())
+        arguments = [mode.hold(w, t) if t and not ours else w for w, t in zip(wide, types, strict=False)]
+        with mode:
+            returned = fusion.fn(*arguments)
+        _require_tensors(returned)
+        members: Any
+        members, seen = mode.results(returned, stored)
 
     shapes = [member.summed.shape if member.summed else tuple(member.shape) for member in members]
-    shape = max(shapes, key=lambda s: (np.prod(s), len(s))) if value is None else tuple(value.shape)
+    shape = max(shapes, key=lambda s: (np.prod(s), len(s))) if value is None else tuple(value.like.shape)
     _require_shape(members, shape, recorder.names)
     expression, leaves, scalars = linearise([member.term for member in members], first)
     if any(
@@ -201,10 +223,10 @@ def _trace(
         expression,
         tuple(leaves),
         tuple(scalars),
-        tuple(Member(tuple(m.shape), m.dtype, m.summed.axes if m.summed else None) for m in members),
+        tuple(_member(symbol, each.dtype) for symbol, each in zip(members, seen, strict=True)),
         shape,
         isinstance(returned, tuple | list),
         tuple(constant.to(device) for constant in recorder.constants),
-        lifting.reusable,
+        recorder.reusable,
         recorder.custom_backward,
     )

@@ -65,7 +65,7 @@ class _Folding:
         sizes = split(replace(problem.written[0], sizes=problem.sizes)).sizes
         folded, apart = self.scratch(rewrites.sum_type(problem), sizes)
         results = tuple(
-            Result(split(r.tensor), (*r.summed, *(axis + rank for axis in r.summed if axis > CHANNELS)))
+            replace(r, tensor=split(r.tensor), summed=(*r.summed, *(a + rank for a in r.summed if a > CHANNELS)))
             for r in problem.results
         )
         if rewrites.is_plain(problem):

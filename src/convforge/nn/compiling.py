@@ -53,9 +53,13 @@ def _swap(node: torch.fx.Node) -> None:
         node.replace_all_uses_with(ordered, lambda user: user is not ordered, propagate_meta=True)
 
 
+def _graphs(module: torch.fx.GraphModule) -> list[torch.fx.GraphModule]:
+    """Dynamo's graph, and those that it holds for checkpoints and branches."""
+    return [each for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
+
+
 def swap_calls(module: torch.fx.GraphModule) -> None:
-    """In Dynamo's graph, and in those that it holds for checkpoints and branches."""
-    for part in (each for each in module.modules() if isinstance(each, torch.fx.GraphModule)):
+    for part in _graphs(module):
         for node in filter(_is_ours, part.graph.nodes):
             _swap(node)
         part.recompile()
@@ -70,10 +74,13 @@ def backend(
     """
     from torch._inductor import config
 
+    from ..ops.traced.overflow import is_guard
     from .report import Report
 
     swap_calls(module)
     options = dict(options or {})
+    if any(is_guard(node) for part in _graphs(module) for node in part.graph.nodes):
+        options.setdefault("emulate_precision_casts", True)  # or Inductor's own kernels would hide the overflow
     report = options.pop("report", None)
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
     if report is not None:

@@ -16,7 +16,7 @@ _UNSAID = ("to", "tensor", "unsqueeze")
 def _line(node: Node) -> str:
     args: Any = node.args
     spec = Spec.decoded(args[0], args[2])
-    _, steps, results = spec.script or (0, (), ())
+    steps, results = (spec.script.steps, spec.script.results) if spec.script else ((), ())
     names = [step[0].partition(".")[0] for step in steps] + ["sum" for _, axes in results if axes]
     fused = ", ".join(name for name in names if name not in _UNSAID)
     shapes = " by ".join(str(tuple(value(each).shape)) for each in args[1][: 2 if "conv" in spec.name else 1])

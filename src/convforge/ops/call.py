@@ -1,6 +1,7 @@
 """A call that has been described and planned, and is ready for any tensors of the same description."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ class Call:
     constants: list[torch.Tensor]
     numbers: tuple[Any, ...]
     bits: tuple[int, ...]
+    options: Any  # as the request spelled them
     function: Bound  # the epilogue, or the element-wise function
     prologues: tuple[Bound | None, ...] = ()
     geometry: Geometry | PoolGeometry | None = None
@@ -73,8 +75,9 @@ class Call:
         for output in self.outputs:
             out = outs[len(results)] if len(results) < len(outs) else None
             results.append(allocate(*output) if out is None else out)
-        if program is None:
-            return [result.zero_() for result in results]
+        if program is None:  # a sum of nothing is 0, and a mean of nothing is NaN
+            kinds = [member.kind for member in self.function.trace.members] + ["sum"] * len(results)
+            return [each.fill_(0 if kind == "sum" else math.nan) for each, kind in zip(results, kinds, strict=False)]
         size = program.workspace_bytes
         workspace = allocate((size,), (1,), torch.uint8) if size else None
         program.runner(tensors + results, self.numbers, self.bits, workspace)

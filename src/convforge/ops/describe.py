@@ -1,17 +1,15 @@
 """Check a request and reduce it to a problem. Every error that a call can raise comes from here, before any launch."""
 
-from collections.abc import Callable
+import functools
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from ..fusion.binding import Fusion
 from ..problem import dtypes, indices, outputs
 from ..problem.conv import ConvProblem
 from ..problem.expression import ElementwiseProblem, Fused
 from ..problem.geometry import Direction, Operation, resolve_with_order
-from ..problem.layout import Layout
 from ..problem.pool import Indices, Pooling, PoolOptions, PoolProblem, resolve_pool, result_order
 from ..problem.strided import dense_strides, memory_order
 from ..signatures import Request
@@ -24,22 +22,6 @@ class Kept(NamedTuple):
 
     indices: bool = False
     value: bool = False  # the epilogue's input, which comes last
-
-
-_UNCHANGED = Fusion(lambda value: value, ())
-
-
-def _with_bias(epilogue: Fusion | None, bias: torch.Tensor | None, layout: Layout, groups: int) -> Fusion:
-    fn: Callable[..., Any]
-    fn, operands = epilogue or _UNCHANGED
-    if bias is None:
-        return Fusion(fn, operands)
-
-    def biased(total: torch.Tensor, *rest: Any) -> Any:
-        return fn(total + layout.along_channels(rest[-1], groups), *rest[:-1])
-
-    biased.__wrapped__ = fn  # type: ignore[attr-defined]  # errors name operands by its signature
-    return Fusion(biased, (*operands, bias))
 
 
 def _keeping_input(epilogue: Fused, dtype: torch.dtype) -> Fused:
@@ -62,11 +44,10 @@ def _convolution(describer: Describer, operation: Operation, kernel: str | None,
         outputs.require_bias(bias, geometry.groups * frames[2].sizes[2], a.dtype)
 
     prologues = tuple(describer.prologue(f"{operation.names[slot]}_op", slot) for slot in (0, 1))
-    total = torch.empty(shape, dtype=accumulator, device="meta")
-    epilogue = _with_bias(request.fusions[2], bias, layout, geometry.groups)
-    bound = describer.trace("epilogue", 2, epilogue, total, bias=bias is not None)
+    default, spread = dtypes.default_result(a.dtype), functools.partial(layout.along_channels, groups=geometry.groups)
+    bound = describer.epilogue(shape, accumulator, default, None if bias is None else spread)
     members, space = bound.trace.members, Space(shape, frames[2], order)
-    defaults = outputs.epilogue_defaults(members, dtypes.default_result(a.dtype))
+    defaults = outputs.epilogue_defaults(members, default)
     results = describer.results(members, defaults, describer.gathered.outs, space)
     if kept.value:
         results += (describer.result(space, accumulator),)
@@ -96,8 +77,7 @@ def _pooling(describer: Describer, pooling: Pooling, kernel: str | None, kept: K
     accumulator = pooling.accumulator(source.dtype)
 
     prologue = describer.prologue(f"{pooling.operand}_op", 0)
-    value = torch.empty(space.shape, dtype=accumulator, device="meta")
-    bound = describer.trace("epilogue", 1, request.fusions[1] or _UNCHANGED, value)
+    bound = describer.epilogue(space.shape, accumulator, source.dtype)
     members = bound.trace.members
     outs, index_out = outputs.split_off_indices(outs, len(members), options.return_indices)
     results = describer.results(members, outputs.epilogue_defaults(members, source.dtype), outs, space)
@@ -142,12 +122,12 @@ def _elementwise(request: Request, gathered: Gathered, kernel: str | None) -> tu
     if fusion is None or not given:
         raise ValueError("elementwise has no tensor among its operands; expected at least one")
     describer = Describer(request, gathered, next((t for t in given if t.dim() or not t.is_cpu), given[0]).device)
-    bound = describer.trace("elementwise", 0, fusion)
+    bound = describer.trace("elementwise", 0, fusion, None, outputs.stored_types(request.out_dtype, gathered.outs))
     members, shape = bound.trace.members, bound.trace.shape
     leaves = sorted(bound.trace.leaves, key=lambda leaf: leaf.source)
     whole = (leaf.strides for leaf in leaves if leaf.shape == shape and 0 not in leaf.strides)
     order = memory_order(next(whole, dense_strides(shape)))
-    defaults = outputs.elementwise_defaults(members, describer.tensors)
+    defaults = [member.dtype for member in members]
     results = describer.results(members, defaults, gathered.outs, Space(shape, Frame(shape), order))
     return describer.call(ElementwiseProblem(shape, describer.fused(bound, Frame(shape)), results), kernel, bound)
 

@@ -1,14 +1,15 @@
 """What every kind of request needs on its way to a problem: slots for its tensors, its traces, and its results."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from ..fusion.binding import Fusion
-from ..fusion.trace import trace
+from ..fusion.trace import Value, trace
 from ..planning.program import program_for
 from ..problem import Problem, dtypes, outputs
 from ..problem.conv import ConvProblem, Operand
@@ -23,6 +24,8 @@ from . import overlap
 from .call import Bound, Call, Output
 
 Outs: TypeAlias = Sequence[torch.Tensor | None]
+
+_UNCHANGED = Fusion(lambda value: value, ())
 
 
 class Gathered(NamedTuple):
@@ -70,12 +73,18 @@ class Describer:
             raise ValueError(f"{argument} is on {tensor.device}; expected every tensor on {self.device}")
 
     def trace(
-        self, argument: str, number: int, fusion: Fusion, *value: Any, value_slot: int = -1, bias: bool = False
+        self,
+        argument: str,
+        number: int,
+        fusion: Fusion,
+        value: Value | None,
+        stored: Sequence[Any],
+        value_slot: int = -1,
     ) -> Bound:
-        """Trace the request's fusion `number`. With `bias`, slot 2 is the last of its operands."""
-        slots = list(range(*self.gathered.ends[number : number + 2]))
+        """Trace the request's fusion `number`. If the value has a bias, slot 2 is the last of its operands."""
+        slots, bias = list(range(*self.gathered.ends[number : number + 2])), bool(value and value.bias)
         given = sum(isinstance(operand, torch.Tensor) for operand in fusion.operands) - bias
-        traced = trace(argument, fusion, [self.tensors[slot] for slot in slots[given:]], self.device, *value)
+        traced = trace(argument, fusion, [self.tensors[slot] for slot in slots[given:]], self.device, value, stored)
         slots[given:given] = [2] * bias
         slots += range(len(self.tensors), len(self.tensors) + len(traced.constants))
         self.tensors += traced.constants
@@ -86,10 +95,24 @@ class Describer:
         fusion, factor = self.request.fusions[slot], self.tensors[slot]
         if fusion is None:
             return None
-        bound = self.trace(argument, slot, fusion, factor, dtypes.accumulator(factor.dtype), value_slot=slot)
+        wide, stored = dtypes.accumulator(factor.dtype), [factor.dtype]
+        value = Value(factor, wide, outputs.value_type(wide, factor.dtype, stored))
+        bound = self.trace(argument, slot, fusion, value, stored, value_slot=slot)
         if bound.trace.is_tuple or bound.trace.members[0].summed is not None:
             raise ValueError(f"{argument} returns a tuple or a sum; expected one tensor of shape {tuple(factor.shape)}")
         return bound
+
+    def epilogue(
+        self, shape: Sequence[int], wide: torch.dtype, default: torch.dtype, bias: Callable[..., Any] | None = None
+    ) -> Bound:
+        """On a value of `shape`, whose result has the type `default` unless another is asked for."""
+        *prologues, epilogue = self.request.fusions
+        fn, operands = epilogue or _UNCHANGED
+        fusion = Fusion(fn, operands if bias is None else (*operands, self.tensors[2]))
+        stored = outputs.stored_types(self.request.out_dtype, self.gathered.outs, default)
+        like = torch.empty(shape, dtype=wide, device="meta")
+        value = Value(like, wide, outputs.value_type(wide, default, stored), bias)
+        return self.trace("epilogue", len(prologues), fusion, value, stored)
 
     def strided(self, slot: int, frame: Frame, strides: Sequence[int], offset: int = 0) -> Strided:
         tensor = self.tensors[slot]
@@ -119,13 +142,14 @@ class Describer:
             strides = out.stride()
         slot = len(self.tensors) + len(self.outputs)
         self.outputs.append(Output(member.shape, strides, dtype))
-        whole = list(strides)
+        moments = member.kind == "moments"
+        whole = list(strides[moments:])
         for axis in member.summed or () if len(whole) < len(shape) else ():
             whole.insert(axis, 0)
         summed = frame.axes(member.summed or ())
         sizes = tuple(1 if axis in summed else size for axis, size in enumerate(frame.sizes))
         alignment = VECTOR_BYTES if out is None else _alignment(out)
-        return Result(Strided(slot, dtype, sizes, frame.strides(whole), 0, alignment), summed)
+        return Result(Strided(slot, dtype, sizes, frame.strides(whole), 0, alignment), summed, moments)
 
     def fused(self, bound: Bound, frame: Frame, skip: int = 0) -> Fused:
         """Call after `results`, since scalars take the last slots."""
@@ -157,7 +181,9 @@ class Describer:
         constants = self.tensors[len(self.gathered.tensors) :]
         numbers = tuple(value for _, value in self.scalars)
         bits = tuple(scalar_bits(*pair) for pair in self.scalars)
-        return Call(problem, program, self.device, tuple(self.outputs), constants, numbers, bits, *rest), self.reusable
+        options = copy.deepcopy(self.request.options)  # the caller may change a list
+        call = Call(problem, program, self.device, tuple(self.outputs), constants, numbers, bits, options, *rest)
+        return call, self.reusable
 
 
 def _require_plain(tensor: torch.Tensor) -> None:

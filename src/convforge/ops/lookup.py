@@ -1,5 +1,6 @@
 """The first half of every call: gather its tensors, and find its `Call` with one dictionary lookup."""
 
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_any_only
 
-from ..fusion.binding import Fusion, as_tensor
+from ..fusion.binding import Fusion, as_writable
 from ..fusion.capture import fingerprint
 from ..problem import dtypes
 from ..problem.strided import VECTOR_BYTES
@@ -25,14 +26,21 @@ _in_graphs: set[Call] = set()
 
 def _outs(out: Any) -> Outs:
     if isinstance(out, tuple | list):
-        return [None if entry is None else as_tensor("out", entry) for entry in out]
-    return [as_tensor("out", out)]
+        return [None if entry is None else as_writable("out", entry) for entry in out]
+    return [as_writable("out", out)]
 
 
 def _frozen(value: Any) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple(map(_frozen, value))
     return value if isinstance(value, Hashable) else object()  # never found, so `describe` reports it
+
+
+def _spelled_alike(a: Any, b: Any) -> bool:
+    """Of equal options. 1.0 and True are equal to 1, and so find its call, though they are refused."""
+    if isinstance(a, tuple | list):
+        return all(map(operator.is_, a, b)) or all(map(_spelled_alike, a, b))
+    return type(a) is type(b)
 
 
 def _gather(fusions: Sequence[Fusion | None], tensors: list[torch.Tensor], ends: list[int], key: list[Any]) -> bool:
@@ -98,7 +106,7 @@ def look_up(
     except TypeError:  # an option holds a list
         key = (_frozen(parts[:named]), *parts[named:])
         call = _calls.get(key)
-    if call is None:
+    if call is None or not (call.options is options or _spelled_alike(options, call.options)):
         gathered = Gathered(tensors, ends or [len(own)] * (len(fusions) + 1), outs)
         call, reusable = describe(request, gathered, kernel, kept)
         # An int that is held in a tensor can change under the same key.

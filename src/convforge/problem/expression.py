@@ -1,7 +1,8 @@
 """An element-wise function as a list of primitive operations, and its binding to a call's buffers."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ class Node(NamedTuple):
     op: str
     dtype: torch.dtype
     args: tuple[int, ...] = ()
-    detail: Any = None  # "input", "scalar": which; "literal": it; "round_to": the type
+    detail: Any = None  # "input", "scalar": which; "literal": it; "round_to": the type; "composite": its name
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,13 @@ class Fused:
 class Result:
     tensor: Strided  # length 1 on the summed axes
     summed: tuple[int, ...] = ()
+    moments: bool = False  # `tensor` gets the variance over those axes, and a like one straight after it the mean
+
+    @property
+    def mean(self) -> Strided:
+        tensor = self.tensor
+        alignment = math.gcd(tensor.alignment, tensor.bytes)
+        return replace(tensor, offset=tensor.offset + tensor.bytes, alignment=alignment)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ class Member(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     summed: tuple[int, ...] | None  # None if it is no sum
+    kind: str = "sum"  # or "mean"; or "moments", as in `Result`, whose shape starts with 2
 
 
 def per_member(argument: str, value: Any, count: int) -> Sequence[Any]:
@@ -57,12 +58,18 @@ def epilogue_defaults(members: Sequence[Member], dtype: torch.dtype) -> list[tor
     return [torch.bool if member.dtype == torch.bool else dtype for member in members]
 
 
-def elementwise_defaults(members: Sequence[Member], operands: Sequence[torch.Tensor]) -> list[torch.dtype]:
-    """What PyTorch would give, had narrow floats not been widened on the way in."""
-    floating = [operand for operand in operands if operand.is_floating_point()]
-    deciding = [operand.dtype for operand in [t for t in floating if t.dim()] or floating]
-    promoted = dtypes.promote(*deciding) if deciding else torch.float32
-    return [promoted if member.dtype == dtypes.widened(promoted) else member.dtype for member in members]
+def stored_types(out_dtype: Any, outs: Sequence[Any], default: torch.dtype | None = None) -> list[Any]:
+    """As far as they are known before the function has run: one type for all results, or one for each."""
+    asked = list(out_dtype) if isinstance(out_dtype, tuple | list) else [out_dtype] * max(len(outs), 1)
+    given = [*outs, *[None] * len(asked)]
+    return [(dtype or default) if out is None else out.dtype for dtype, out in zip(asked, given, strict=False)] or [
+        None
+    ]
+
+
+def value_type(wide: torch.dtype, default: torch.dtype, stored: Sequence[Any]) -> torch.dtype:
+    """The type that a function sees on its value: half precision only if it would be stored as that."""
+    return default if default in dtypes.HALF and stored[0] in (default, torch.bool) else wide
 
 
 def require_bias(bias: torch.Tensor, channels: int, dtype: torch.dtype) -> None:

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from ..fusion.binding import Fusion, as_tensor
+from ..fusion.widening import Widening
 from ..problem import dtypes, outputs
 from ..problem.geometry import Operation, Options, resolve
 from ..problem.layout import Layout
@@ -26,49 +25,38 @@ def _widen(tensor: torch.Tensor, floats: torch.dtype) -> torch.Tensor:
     return tensor.detach().to("cpu", wanted, copy=True)
 
 
-class _Calling(TorchFunctionMode):
-    """Brings the tensors that a function captures to the CPU too, and notes which of its results are sums."""
+class _Calling(Widening):
+    """Brings the tensors that a function captures to the CPU too."""
 
     def __init__(self, floats: torch.dtype) -> None:
         super().__init__()
         self.floats = floats
-        self.seen: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self.sums: set[int] = set()
 
-    def keep(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self.seen.setdefault(id(tensor), (tensor, tensor))[1]
+    def widen(self, tensor: torch.Tensor) -> torch.Tensor:
+        return _widen(tensor, self.floats)
 
-    def bring(self, tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) not in self.seen:
-            self.seen[id(tensor)] = tensor, self.keep(_widen(tensor, self.floats))
-        return self.seen[id(tensor)][1]
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(torch.Tensor, self.bring, (args, kwargs or {}))
-        result = func(*args, **kwargs)
-        if getattr(func, "__name__", "") in ("sum", "mean"):
-            self.sums.add(id(result))
-        return (
-            tree_map_only(torch.Tensor, self.keep, result)
-            if isinstance(result, torch.Tensor | tuple) and not isinstance(result, torch.Size)
-            else result
+def _call(
+    fusion: Fusion, floats: torch.dtype, stored: Sequence[Any], *value: Any
+) -> tuple[list[torch.Tensor], list[Member], bool]:
+    """`value` is a tensor, and the type that the function sees on it."""
+    mode = _Calling(floats)
+    arguments = [mode.hold(*value)] if value else []
+    for operand in fusion.operands:
+        arguments.append(
+            mode.hold(mode.widen(operand), operand.dtype) if isinstance(operand, torch.Tensor) else operand
         )
-
-
-def _call(fusion: Fusion, floats: torch.dtype, *value: torch.Tensor) -> tuple[list[torch.Tensor], list[Member], bool]:
-    calling = _Calling(floats)
-    operands = [
-        _widen(operand, floats) if isinstance(operand, torch.Tensor) else operand for operand in fusion.operands
-    ]
-    arguments = tree_map_only(torch.Tensor, calling.keep, [*value, *operands])
-    with calling:
+    with mode:
         returned = fusion.fn(*arguments)
-    is_tuple = isinstance(returned, tuple | list)
-    values = list(map(calling.bring, returned if is_tuple else [returned]))
-    members = [Member(tuple(v.shape), v.dtype, () if id(v) in calling.sums else None) for v in values]
+    values, members = mode.results(returned, stored)
     if value and any(member.summed is None and member.shape != value[0].shape for member in members):
         raise ValueError(f"the function gives shapes {[m.shape for m in members]}; expected {tuple(value[0].shape)}")
-    return values, members, is_tuple
+    return values, members, isinstance(returned, tuple | list)
+
+
+def _seen(dtype: torch.dtype, default: torch.dtype, stored: Sequence[Any]) -> torch.dtype:
+    """The type on a value that is made from tensors of `dtype`."""
+    return outputs.value_type(torch.float64 if dtype == torch.float64 else torch.float32, default, stored)
 
 
 def _bounded(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -87,7 +75,8 @@ def _bounded(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _factor(tensor: torch.Tensor, prologue: Fusion | None, floats: torch.dtype) -> np.ndarray:
     value = _widen(tensor, floats)
     if prologue is not None:
-        value = _call(prologue, floats, value if value.is_floating_point() else value.int())[0][0]
+        stored, value = [tensor.dtype], value if value.is_floating_point() else value.int()
+        value = _call(prologue, floats, stored, value, _seen(tensor.dtype, tensor.dtype, stored))[0][0]
         value = _bounded(value, tensor.dtype).to(tensor.dtype)
     return value.double().numpy()
 
@@ -174,18 +163,19 @@ def work_out(request: Request) -> Any:
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
         if request.operation is None:
             assert request.fusions[0] is not None
-            values, members, is_tuple = _call(request.fusions[0], torch.float64)
-            operands = [operand for operand in request.fusions[0].operands if isinstance(operand, torch.Tensor)]
-            narrowed = [m._replace(dtype=torch.float32) if m.dtype == torch.float64 else m for m in members]
-            defaults = outputs.elementwise_defaults(narrowed, operands)
+            stored = outputs.stored_types(request.out_dtype, outs)
+            values, members, is_tuple = _call(request.fusions[0], torch.float64, stored)
+            defaults = [member.dtype for member in members]
         else:
-            dtype = request.tensors[0].dtype
+            dtype = default = request.tensors[0].dtype
             if isinstance(request.operation, Pooling):
                 total, floats, found = _pooling(request, request.operation, outs)
             else:
-                (total, floats), dtype = _convolution(request, request.operation), dtypes.default_result(dtype)
-            values, members, is_tuple = _call(request.fusions[-1] or Fusion(lambda value: value, ()), floats, total)
-            defaults = outputs.epilogue_defaults(members, dtype)
+                (total, floats), default = _convolution(request, request.operation), dtypes.default_result(dtype)
+            epilogue = request.fusions[-1] or Fusion(lambda value: value, ())
+            stored = outputs.stored_types(request.out_dtype, outs, default)
+            values, members, is_tuple = _call(epilogue, floats, stored, total, _seen(dtype, default, stored))
+            defaults = outputs.epilogue_defaults(members, default)
         outs, index_out = outputs.split_off_indices(outs, len(values), bool(found))
         outs = outputs.per_member("out", outs or None, len(values))
         types = outputs.result_types([m._replace(summed=None) for m in members], defaults, request.out_dtype, outs)

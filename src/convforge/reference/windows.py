@@ -18,18 +18,24 @@ class Windows:
         self, window: Window, options: PoolOptions, buffer_strides: Sequence[int], planes: Sequence[int]
     ) -> None:
         rank, self.options = len(window), options
-        grids = np.ix_(*(np.arange(axis.output) for axis in window), *(np.arange(axis.filter) for axis in window))
-        place, in_buffer, inside, in_padded = np.zeros(1, int), np.zeros(1, int), np.ones(1, bool), np.ones(1, bool)
-        for axis, output, tap, stride in zip(window, grids, grids[rank:], buffer_strides[3:], strict=False):
-            at = output * axis.stride + tap * axis.dilation - axis.left
-            place, in_buffer = place * axis.input + at, in_buffer + at * stride
-            inside, in_padded = inside & (at >= 0) & (at < axis.input), in_padded & (at < axis.input + axis.right)
+        lines = [np.arange(a.output)[:, None] * a.stride + np.arange(a.filter) * a.dilation - a.left for a in window]
+        # The table leaves out the taps that see only padding.
+        seen = [np.flatnonzero(((at >= 0) & (at < a.input)).any(0)) for at, a in zip(lines, window, strict=True)]
+        grids = np.ix_(*(np.arange(axis.output) for axis in window), *(taps if len(taps) else [0] for taps in seen))
+        place, in_buffer, taps, inside, in_padded = *(np.zeros(1, int),) * 3, np.ones(1, bool), np.ones((), int)
+        for axis, line, output, tap, stride in zip(
+            window, lines, grids, grids[rank:], buffer_strides[3:], strict=False
+        ):
+            at = line[output, tap]
+            place, in_buffer, taps = place * axis.input + at, in_buffer + at * stride, taps * axis.filter + tap
+            inside = inside & (at >= 0) & (at < axis.input)
+            in_padded = np.multiply.outer(in_padded, (line < axis.input + axis.right).sum(1))
         shape = (math.prod(axis.output for axis in window), -1)
         self.area, self.inside = math.prod(axis.input for axis in window), inside.reshape(shape)
         self.places = np.where(self.inside, place.reshape(shape), 0)
-        counted = (in_padded if options.count_include_pad else inside).reshape(shape).sum(1)
+        counted = in_padded.ravel() if options.count_include_pad else self.inside.sum(1)
         self.divisors = options.divisor_override or np.maximum(counted, 1)
-        taps = np.broadcast_to(np.arange(self.inside.shape[1]), self.inside.shape)
+        taps = np.broadcast_to(taps.ravel(), self.inside.shape)
         self.numbers = {"image": self.places, "window": taps, "buffer": in_buffer.reshape(shape)}[options.index_mode]
         starts = np.asarray(buffer_strides[:3]) @ np.indices(planes).reshape(3, -1)
         self.starts = starts[:, None] * (options.index_mode == "buffer")

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc
 
+from . import maths
 from .formats import decode, encode
 
 
@@ -33,6 +34,7 @@ class Target(NamedTuple):
     view: View
     fold_rows: tl.constexpr
     fold_columns: tl.constexpr
+    planes: Any  # for moments, elements from a tile's count to its mean, and on to its centred squares; else None
 
 
 class Divisor(NamedTuple):
@@ -179,21 +181,41 @@ def _store(view: View, value: tl.tensor, index: tl.tuple, inside: tl.tuple) -> N
 
 
 @triton.jit
+def plane(target: Target, number: tl.constexpr) -> View:
+    view = target.view
+    pointer = view.pointer if number == 0 else view.pointer + number * target.planes
+    return View(pointer, view.strides, view.dtype, view.wide)
+
+
+@triton.jit
+def _fold(target: Target, value: tl.tensor, counted: tl.tensor) -> tl.tensor:
+    value = tl.where(counted, value, 0)
+    if target.fold_rows and target.fold_columns:
+        value = tl.sum(tl.sum(value, 0), 0)
+    elif target.fold_rows or target.fold_columns:
+        value = tl.sum(value, 0 if target.fold_rows else 1, keep_dims=True)
+    return value
+
+
+@triton.jit
 def store(target: Target, value: tl.tensor, index: tl.tuple, inside: tl.tuple, tile: tl.tuple) -> None:
     """`tile` numbers this tile along each axis; it stands in for the coordinates that are folded."""
-    if target.fold_rows or target.fold_columns:
-        value = tl.where(all_inside(inside), value, 0)
-        if target.fold_rows and target.fold_columns:
-            value = tl.sum(tl.sum(value, 0), 0)
-        else:
-            value = tl.sum(value, 0 if target.fold_rows else 1, keep_dims=True)
-        at, mask = (), ()
+    if target.fold_rows or target.fold_columns or target.planes is not None:
+        at, mask, counted = (), (), all_inside(inside)
         for i in tl.static_range(len(index)):
             if target.fold_columns if _is_column(index[i].shape) else target.fold_rows:
                 at, mask = at + (tile[i],), mask + (True,)
             else:
                 at, mask = at + (index[i],), mask + (inside[i],)
-        _store(target.view, value, at, mask)
+        total = _fold(target, value, counted)
+        if target.planes is None:
+            _store(target.view, total, at, mask)
+        else:
+            count = _fold(target, tl.where(True, 1.0, value), counted)
+            mean = maths.divide(total, tl.maximum(count, 1.0))
+            moments = (count, mean, _fold(target, (value - mean) * (value - mean), counted))
+            for i in tl.static_range(len(moments)):
+                _store(plane(target, i), moments[i], at, mask)
     else:
         _store(target.view, value, index, inside)
 

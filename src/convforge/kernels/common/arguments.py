@@ -46,8 +46,12 @@ def view(tensor: Strided, device: Device, vector_axis: int | None, broadcast: bo
     return View(pointer, strides, tl.constexpr(TRITON_TYPES[tensor.dtype]), tl.constexpr(wide))
 
 
-def target(tensor: Strided, device: Device, vector_axis: int | None, folds: Sequence[bool] = (False, False)) -> Target:
-    return Target(view(tensor, device, vector_axis), *map(tl.constexpr, folds))
+def target(
+    tensor: Strided, device: Device, vector_axis: int | None, folds: Sequence[bool] = (False, False), planes: int = 0
+) -> Target:
+    first = view(tensor, device, vector_axis)
+    apart = Integer(planes, first.pointer.alignment // tensor.dtype.itemsize, wide=True) if planes else None
+    return Target(first, tl.constexpr(folds[0]), tl.constexpr(folds[1]), apart)
 
 
 def unaligned(view: View) -> View:

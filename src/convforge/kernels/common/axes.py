@@ -44,7 +44,8 @@ def regroup(problem: ElementwiseProblem, runs: Sequence[Sequence[int]]) -> Eleme
         return replace(old, sizes=lengths(old.sizes), strides=tuple(old.strides[run[-1]] if run else 0 for run in runs))
 
     def result(old: Result) -> Result:
-        return Result(tensor(old.tensor), tuple(i for i, run in enumerate(runs) if run and run[0] in old.summed))
+        summed = tuple(i for i, run in enumerate(runs) if run and run[0] in old.summed)
+        return replace(old, tensor=tensor(old.tensor), summed=summed)
 
     function = replace(problem.function, operands=tuple(map(tensor, problem.function.operands)))
     return ElementwiseProblem(lengths(problem.sizes), function, tuple(map(result, problem.results)))

@@ -44,7 +44,7 @@ def flattened(problem: ConvProblem, batch: bool = False) -> ConvProblem | None:
 
     def result(old: Result) -> Result:
         tensor, summed = change(old.tensor), tuple(axis for axis in old.summed if axis < PIXELS)
-        return Result(tensor, summed + (PIXELS,) * (tensor.sizes[PIXELS] < sizes[PIXELS]))
+        return replace(old, tensor=tensor, summed=summed + (PIXELS,) * (tensor.sizes[PIXELS] < sizes[PIXELS]))
 
     return replace(
         problem,

@@ -13,7 +13,7 @@ from ...problem.expression import ElementwiseProblem, Expression, Fused, Result
 from ...problem.strided import Strided, memory_order
 from ...runtime.steps import Integer, Launch
 from ..family import Recipe, cdiv, next_power_of_2
-from . import arguments, axes
+from . import arguments, axes, moments
 from .access import Hook, Target, View, await_inputs, finish, load, unravel
 
 _LONG = 8192  # slices that take one program longer than a second launch does
@@ -95,6 +95,23 @@ def _folds(side: Sequence[int], result: Result, sizes: Sequence[int], counts: Se
     return len(kept) < len(side) and all(counts[axis] == sizes[axis] for axis in kept)
 
 
+def _partial(recipe: Recipe, result: Result, sizes: Sequence[int], order: Sequence[int]) -> Strided:
+    """Scratch for the slices of a result. That of moments is the first of its planes."""
+    planes = moments.PLANES if result.moments else 1
+    stack = recipe.scratch(result.tensor.dtype, (planes, *sizes), (0, *(1 + axis for axis in order)))
+    alignment = math.gcd(stack.alignment, stack.strides[0] * stack.dtype.itemsize)
+    return replace(stack, sizes=stack.sizes[1:], strides=stack.strides[1:], alignment=alignment)
+
+
+def _complete(recipe: Recipe, result: Result, partial: Strided, slices: int, order: Sequence[int], to: Strided) -> None:
+    if result.moments:
+        size = math.prod(to.sizes)
+        rows, block = _block_shape(size, recipe.device.processors)
+        moments.merge(recipe, partial, slices, to, size, (rows // 2, block))  # a lane has three sums
+    else:
+        add_up(recipe, partial, slices, order, _copy_to(to))
+
+
 @contextmanager
 def routed(
     recipe: Recipe,
@@ -109,17 +126,19 @@ def routed(
     for result in results:
         tensor = result.tensor
         folds = [_folds(side, result, sizes, tiling.counts) for side in (tiling.rows, tiling.columns)]
-        if result.summed:
+        planes = 0
+        if result.summed or result.moments:  # regrouping drops axes of length 1
             folded = (*(tiling.rows if folds[0] else ()), *(tiling.columns if folds[1] else ()))
             lengths = [tiling.counts[axis] if axis in folded else size for axis, size in enumerate(sizes)]
             kept = [axis for axis in memory_order(tensor.strides) if axis not in result.summed]
-            tensor = recipe.scratch(tensor.dtype, lengths, [*result.summed, *kept])
-            pending.append((tensor, math.prod(lengths[axis] for axis in result.summed), kept, result.tensor))
-        targets.append(arguments.target(tensor, recipe.device, vector_axis, folds))
+            tensor = _partial(recipe, result, lengths, [*result.summed, *kept])
+            planes = math.prod(lengths) * result.moments
+            pending.append((tensor, math.prod(lengths[axis] for axis in result.summed), kept, result))
+        targets.append(arguments.target(tensor, recipe.device, vector_axis, folds, planes))
     yield tuple(targets)
-    for partial, slices, order, total in pending:
-        if (ways := _side_by_side(slices, size := math.prod(total.sizes), recipe.device.processors)) > 1:
-            fewer = recipe.scratch(total.dtype, (ways * size,), (0,))
-            add_up(recipe, partial, slices // ways, (0,), _copy_to(fewer))
+    for partial, slices, order, result in pending:
+        if (ways := _side_by_side(slices, size := math.prod(result.tensor.sizes), recipe.device.processors)) > 1:
+            fewer = _partial(recipe, result, (ways * size,), (0,))
+            _complete(recipe, result, partial, slices // ways, (0,), fewer)
             partial, slices = fewer, ways
-        add_up(recipe, partial, slices, order, _copy_to(total))
+        _complete(recipe, result, partial, slices, order, result.tensor)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from ...fusion.primitives import evaluate
 from ...problem import dtypes
@@ -47,22 +46,18 @@ def read_factor(arguments: Sequence[Any], operand: Operand, dtype: torch.dtype) 
     return tensor.to(dtype)
 
 
-def pad_by(image: torch.Tensor, pads: Sequence[tuple[int, int]], fill: float = 0) -> torch.Tensor:
-    """Negative amounts crop. Growing comes first, since a crop may remove more than the image holds."""
-    for part in (max, min):
-        amounts = [part(amount, 0) for pair in reversed(pads) for amount in pair]
-        image = F.pad(image, amounts, value=fill) if any(amounts) else image
-    return image
-
-
 def finish(
     arguments: Sequence[Any], fused: Fused, sizes: Sequence[int], results: Sequence[Result], *values: torch.Tensor
 ) -> None:
     outputs = []
     for value, result in zip(apply(arguments, fused, *values), results, strict=True):
-        value = value.expand(sizes).sum(result.summed, keepdim=True) if result.summed else value
-        outputs.append(narrow(value, result.tensor.dtype))
+        if result.moments:
+            variance, mean = torch.var_mean(value.expand(sizes), result.summed, correction=0, keepdim=True)
+            outputs += [(result.tensor, variance), (result.mean, mean)]
+        else:
+            value = value.expand(sizes).sum(result.summed, keepdim=True) if result.summed else value
+            outputs.append((result.tensor, narrow(value, result.tensor.dtype)))
     if len(results) > 1:  # one may be an operand itself, whose memory another is about to overwrite
-        outputs = [output.clone() for output in outputs]
-    for output, result in zip(outputs, results, strict=True):
-        tensor_of(arguments, result.tensor).copy_(output)
+        outputs = [(place, output.clone()) for place, output in outputs]
+    for place, output in outputs:
+        tensor_of(arguments, place).copy_(output)

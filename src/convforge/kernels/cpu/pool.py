@@ -10,41 +10,41 @@ import torch.nn.functional as F
 from ...problem.indices import coordinates, no_winner, positions
 from ...problem.pool import PoolProblem
 from ...problem.window import Window
-from .fused import pad_by, read_factor, tensor_of
+from .fused import read_factor, tensor_of
+from .windows import Reading, taps_within
 
 
-def _padded(x: torch.Tensor, window: Window, fill: float = 0) -> torch.Tensor:
-    """ATen takes neither uneven padding, nor more of it than half a window."""
-    return pad_by(x, [(axis.left, axis.reach - axis.input - axis.left) for axis in window], fill)
+def _along(vector: torch.Tensor, dim: int, like: torch.Tensor) -> torch.Tensor:
+    return vector.view(-1, *[1] * (like.dim() - 1 - dim))
 
 
-def _largest(x: torch.Tensor, window: Window) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each window's maximum, and its row-major place in the padded image."""
-    lead = (1,) * (3 - len(window))
-    padded = _padded(x, window, -math.inf)
-    taps, stride, dilation = (
-        lead + each for each in zip(*((a.filter, a.stride, a.dilation) for a in window), strict=True)
-    )
-    volumes = padded.reshape(-1, 1, *lead, *padded.shape[3:])
-    best, place = F.max_pool3d(volumes, taps, stride, 0, dilation, return_indices=True)
-    sizes = (*x.shape[:3], *(axis.output for axis in window))
-    return best.view(sizes), place.view(sizes)
+def _largest(x: torch.Tensor, window: Window) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """Each window's maximum, and its coordinates. The last axis goes first, which keeps ties in row-major order."""
+    found: list[torch.Tensor] = []
+    for dim, axis in reversed(list(enumerate(window, 3))):
+        reading = Reading.of(axis, every_tap=False)
+        own, image = reading.axis, reading.gather(x, dim, -math.inf)
+        lines = image.reshape(-1, 1, own.input, math.prod(x.shape[dim + 1 :]))
+        x, place = F.max_pool2d(lines, (own.filter, 1), (own.stride, 1), 0, (own.dilation, 1), return_indices=True)
+        x = x.view(*image.shape[:dim], own.output, *image.shape[dim + 1 :])
+        at = reading.positions[place.view(x.shape) // lines.shape[-1]].clamp(0, axis.input - 1)
+        found = [at, *(inner.gather(dim, at) for inner in found)]
+    return x, found
 
 
 def _maximum(problem: PoolProblem, x: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
     window = problem.window
-    best, place = _largest(x if problem.propagate_nan else x.nan_to_num(-math.inf, math.inf, -math.inf), window)
-    indices = []
-    if problem.indices:
-        touches, first = _largest(torch.ones_like(x[:1, :1, :1]), window)
-        place = torch.where(best == -math.inf, first, place)  # a tie with the padding
-        where = coordinates(best)
-        digits = torch.unravel_index(place, [axis.reach for axis in window])
-        taps = [(at - o * axis.stride) // axis.dilation for at, o, axis in zip(digits, where[3:], window, strict=True)]
-        for tensor, numbering in problem.indices:
-            terms = zip((*where, *taps), (*numbering.per_window, *numbering.per_tap), strict=True)
-            index = sum((at * step for at, step in terms), torch.tensor(numbering.offset))
-            indices.append(torch.where(touches == 1, index, no_winner(tensor.dtype)))
+    best, found = _largest(x if problem.propagate_nan else x.nan_to_num(-math.inf, math.inf, -math.inf), window)
+    indices, where, taps, touches = [], coordinates(best), [], torch.tensor(True)
+    for dim, (axis, at) in enumerate(zip(window, found, strict=True) if problem.indices else (), 3):
+        first, count = (_along(each, dim, best) for each in taps_within(axis, 0, axis.input))
+        tap = (at + axis.left - where[dim] * axis.stride) // axis.dilation
+        taps.append(torch.where(best == -math.inf, first, tap))  # a tie with the padding
+        touches = touches & (count > 0)
+    for tensor, numbering in problem.indices:
+        terms = zip((*where, *taps), (*numbering.per_window, *numbering.per_tap), strict=True)
+        index = sum((at * step for at, step in terms), torch.tensor(numbering.offset))
+        indices.append(torch.where(touches, index, no_winner(tensor.dtype)))
     if not problem.dtype.is_floating_point:
         best = best.clamp(min=torch.iinfo(problem.dtype).min)
     return best, indices
@@ -53,27 +53,26 @@ def _maximum(problem: PoolProblem, x: torch.Tensor) -> tuple[torch.Tensor, list[
 def _divisors(problem: PoolProblem, dtype: torch.dtype) -> torch.Tensor:
     counts = torch.tensor(problem.divisor or 1, dtype=dtype)
     for axis in () if problem.divisor else problem.window:
-        low, high = problem.counted(axis)
-        at = torch.arange(axis.output)[:, None] * axis.stride + torch.arange(axis.filter) * axis.dilation - axis.left
-        counts = counts[..., None] * ((at >= low) & (at < high)).sum(1).clamp(min=1)
+        counts = counts[..., None] * taps_within(axis, *problem.counted(axis))[1].clamp(min=1)
     return counts
 
 
 def _sums(x: torch.Tensor, window: Window) -> torch.Tensor:
-    x = _padded(x, window)
     for dim, axis in enumerate(window, 3):
-        x = x.unfold(dim, axis.span, axis.stride)[..., :: axis.dilation].sum(-1)
+        reading = Reading.of(axis, every_tap=False)
+        x = reading.taps(reading.gather(x, dim), dim).sum(-1)
     return x
 
 
 def _spread(dy: torch.Tensor, window: Window) -> torch.Tensor:
     """The transpose of `_sums`."""
     for dim, axis in enumerate(window, 3):
-        total = dy.new_zeros(*dy.shape[:dim], axis.reach, *dy.shape[dim + 1 :])
-        for tap in total.unfold(dim, axis.span, axis.stride)[..., :: axis.dilation].unbind(-1):
+        reading = Reading.of(axis, every_tap=False)
+        total = dy.new_zeros(*dy.shape[:dim], reading.axis.input, *dy.shape[dim + 1 :])
+        for tap in reading.taps(total, dim).unbind(-1):
             tap += dy
-        dy = total
-    return pad_by(dy, [(-axis.left, axis.input + axis.left - axis.reach) for axis in window])
+        dy = reading.scatter(total, dim)
+    return dy
 
 
 def _scattered(problem: PoolProblem, dy: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..common import maths
 from ..common.access import (
     Hook,
     Target,
@@ -17,6 +18,7 @@ from ..common.access import (
     evaluate,
     finish,
     locate_lanes,
+    plane,
     read_factor,
     store,
     unravel,
@@ -98,27 +100,43 @@ def _zeros(job: Job, like: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _add_up(values: tl.tuple, counted: tl.tuple) -> tl.tensor:
+    total = tl.where(counted[0], values[0], 0)
+    for j in tl.static_range(1, len(values)):
+        total += tl.where(counted[j], values[j], 0)
+    return total
+
+
+@triton.jit
+def _store_sum(target: Target, values: tl.tuple, counted: tl.tuple, blocks: tl.tuple, live: tl.tensor) -> None:
+    """A sum over the patched axes leaves as one value for the patch, and moments as three."""
+    sums, inside = (_add_up(values, counted),), [live for _ in blocks]
+    if target.planes is not None:
+        count = _add_up([tl.where(True, 1.0, value) for value in values], counted)
+        mean = maths.divide(sums[0], tl.maximum(count, 1.0))
+        sums = (count, mean, _add_up([(value - mean) * (value - mean) for value in values], counted))
+    for i in tl.static_range(len(sums)):
+        store(Target(plane(target, i), False, False, None), sums[i], blocks, inside, None)
+
+
+@triton.jit
 def _deliver(
     job: Job, totals: tl.tuple, origin: tl.tuple, blocks: tl.tuple, live: tl.tensor, RESULTS: tl.tuple
 ) -> None:
-    """A sum over the patched axes leaves as one value for the patch."""
-    sums, patch = (), ()
+    patch, counted = (), ()
     for j in tl.static_range(len(totals)):  # before any store, past which no load could move or be shared
         index, inside = _near(origin, RESULTS[j], job.results)
         patch += (evaluate(job.epilogue, (totals[j],), index, (live,) + inside[1:], None),)
     for j in tl.static_range(len(totals)):
         index, inside = _near(origin, RESULTS[j], job.results)
-        inside, values, added = (live,) + inside[1:], patch[j], ()
+        inside = (live,) + inside[1:]
+        counted += (all_inside(inside),)
         for r in tl.static_range(len(job.targets)):
-            if job.targets[r].fold_rows:
-                added += (tl.where(all_inside(inside), values[r], 0) + (sums[r] if j > 0 else 0),)
-            else:
-                added += (0,)
-                store(job.targets[r], values[r], index, inside, None)
-        sums = added
+            if not job.targets[r].fold_rows:
+                store(job.targets[r], patch[j][r], index, inside, None)
     for r in tl.static_range(len(job.targets)):
         if job.targets[r].fold_rows:
-            store(Target(job.targets[r].view, False, False), sums[r], blocks, [live for _ in blocks], None)
+            _store_sum(job.targets[r], [values[r] for values in patch], counted, blocks, live)
 
 
 @triton.jit

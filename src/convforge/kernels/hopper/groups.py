@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 
 from ...problem.conv import ConvProblem, Operand
-from ...problem.expression import Result
 from ...problem.geometry import Direction
 from ...problem.strided import VECTOR_BYTES, Strided
 from ...runtime.steps import Launch
@@ -61,7 +60,7 @@ def taps(problem: ConvProblem, n: int) -> ConvProblem:
     """A forward or backward-data problem over merged images. The filter is left to `block_diagonal`."""
     if n == 1:
         return problem
-    results = tuple(Result(_merged(r.tensor, n, 0 in r.summed), r.summed) for r in problem.results)
+    results = tuple(replace(r, tensor=_merged(r.tensor, n, 0 in r.summed)) for r in problem.results)
     groups, images, columns, *spatial = problem.sizes
     sizes = (groups // n, images, columns * n, *spatial)
     return replace(

@@ -13,8 +13,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ...runtime.gluon import as_box, sync_warps, tma_load, tma_store, widened
-from ..common import taps
-from ..common.access import Hook, View, address, all_inside, evaluate, store
+from ..common import maths, taps
+from ..common.access import Hook, Target, View, address, all_inside, evaluate, plane, store
 from ..common.formats import encode
 from ..common.terms import repaired
 from . import pipeline
@@ -137,11 +137,26 @@ def _begin(job: TapJob, tile: taps.Tile, own: Staging, C: Config) -> None:
 
 
 @gluon.jit
-def _store_sums(job: TapJob, view: View, total: gl.tensor, tile: gl.tuple, C: Config) -> None:
-    layout: gl.constexpr = total.type.layout
-    columns = tile[2] * C.slice_width + gl.arange(0, C.slice_width, gl.SliceLayout(0, layout))[None, :]
-    pointer = address(view, tile[:2] + (columns,) + tile[3:], [True for _ in tile])[0]
-    gl.store(pointer, total, columns < job.width)
+def _store_row(job: TapJob, view: View, row: gl.tensor, numbers: gl.tuple, C: Config) -> None:
+    layout: gl.constexpr = row.type.layout
+    columns = numbers[2] * C.slice_width + gl.arange(0, C.slice_width, gl.SliceLayout(0, layout))[None, :]
+    pointer = address(view, numbers[:2] + (columns,) + numbers[3:], [True for _ in numbers])[0]
+    gl.store(pointer, row, columns < job.width)
+
+
+@gluon.jit
+def _store_sums(
+    job: TapJob, tile: taps.Tile, target: Target, value: gl.tensor, counted: gl.tensor, numbers: gl.tuple, C: Config
+) -> None:
+    """Of each column: its sum, or its moments."""
+    rows = (column_sums(value, counted),)
+    if target.planes is not None:
+        count = taps.count_pixels(job.schedule.axes, tile).to(gl.float32)
+        mean = maths.divide(rows[0], gl.maximum(count, 1.0))
+        centred = value - gl.convert_layout(mean, value.type.layout)
+        rows = (gl.broadcast(count, mean)[0], mean, column_sums(centred * centred, counted))
+    for i in gl.static_range(len(rows)):
+        _store_row(job, plane(target, i), rows[i], numbers, C)
 
 
 @gluon.jit
@@ -163,8 +178,8 @@ def _finish_slice(job: TapJob, tile: taps.Tile, value: gl.tensor, i: gl.constexp
             own.buffers.index(len(leaving) * job.staged + i % job.staged).store(whole)
             leaving += (whole,)
         elif job.targets[r].fold_rows and not job.targets[r].fold_columns and results[r].dtype == gl.float32:
-            total = column_sums(gl.broadcast(results[r], value)[0], all_inside(inside[:2] + inside[3:]))
-            _store_sums(job, job.targets[r].view, total, numbers, C)
+            counted = all_inside(inside[:2] + inside[3:])
+            _store_sums(job, tile, job.targets[r], gl.broadcast(results[r], value)[0], counted, numbers, C)
         else:
             store(job.targets[r], results[r], index, inside, numbers)
 

@@ -136,7 +136,7 @@ def _work(
     step, run = _step(problem, shape, halo, padded), halo.run if halo else 1
     images = [tensor for tensor in (*problem.written, *problem.epilogue.operands) if any(tensor.strides[3:])]
     operations = sum(bool(node.args) for node in problem.epilogue.expression.nodes)
-    sums = sum(bool(result.summed) for result in problem.results)
+    sums = sum(bool(result.summed) + result.moments for result in problem.results)
     moved = sum(tensor.dtype.itemsize for tensor in images) + left_out * _UNSTAGED_BYTES
     return cost.Work(shape, steps / run, step, moved, operations, sums)
 

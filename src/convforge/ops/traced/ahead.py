@@ -4,7 +4,6 @@ import multiprocessing
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch._inductor.async_compile import get_compile_threads
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -13,14 +12,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ...planning.program import Program, program_for
 from ...problem import dtypes
 from ...runtime.device import Device, describe
-from .nodes import hint, value
+from .nodes import hint, stand_in, value
 from .operators import planned
 from .spec import Spec
-
-
-def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
-    shape, strides = ([*map(hint, each)] for each in (tensor.shape, tensor.stride()))
-    return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
 
 
 def programs(nodes: Sequence[Node], device: Device) -> list[Program]:
@@ -34,7 +28,7 @@ def programs(nodes: Sequence[Node], device: Device) -> list[Program]:
         spec = Spec.decoded(args[0], [hint(value(number)) for number in args[2]])
         text, _ = spec._replace(precision=dtypes.resolve_precision(spec.precision, examples[0].device)).encoded()
         with _disable_current_modes():
-            found.append(program_for(planned(text, [*map(_stand_in, examples)], []).problem, device))
+            found.append(program_for(planned(text, [*map(stand_in, examples)], []).problem, device))
     return found
 
 

@@ -15,13 +15,13 @@ from ...problem.geometry import Operation, Role, resolve_with_order
 from ...problem.layout import Layout, channels_last_order, parse_pool_layout
 from ...problem.pool import result_order
 from ...signatures import Request
-from . import arranging, reductions
+from . import arranging, overflow, reductions
 from .ahead import compile_ahead
-from .nodes import erase_unused, hint, insert, value
+from .nodes import VAR_MEAN, aten, erase_unused, hint, insert, replace, value
 from .operators import CALL, FUSED, UNDISPATCHED
 from .region import Region
 from .spec import Spec
-from .transcript import transcribe
+from .transcript import traces, transcribe
 
 _LEAST_CALLS = 3  # with fewer, changing to channels-last and back costs what it gains
 
@@ -38,8 +38,9 @@ def register() -> None:
 def _lower(*args: Any) -> Any:
     """The generated code goes round the dispatcher, which would add half to the host's time for a call."""
     results = lowering.fallback_handler(FUSED, add_to_fallback_set=False)(*args)
-    kernel: Any = next(each for each in reversed(V.graph.operations) if getattr(each, "op_overload", None) is FUSED)
-    kernel.python_kernel_name = UNDISPATCHED
+    if not V.graph.cpp_wrapper:  # C++, as AOTInductor writes, finds the operator by its own name
+        kernel: Any = next(each for each in V.graph.operations[::-1] if getattr(each, "op_overload", None) is FUSED)
+        kernel.python_kernel_name = UNDISPATCHED
     return results
 
 
@@ -103,20 +104,27 @@ def _fold_call(call: Any, rearranging: bool) -> None:
     if _is_exact(value(first), examples):
         region.grow(result.axes)
     results = region.results()
-    script, operands = transcribe(first, region.leaves, results)
+    script, operands = transcribe(first, region.leaves, results, overflow.watched(call.graph))
+    if not traces(script, [value(each) for each in (first, *operands)]):  # the region stays Inductor's
+        results, operands = {first: None}, []
     for operand in operands:
         region.hoist(operand)
 
     spec = Spec.decoded(text, numbers)._replace(
         order=channels_last_order(value(first).dim()) if moved else result.order,
-        types=tuple(value(node).dtype for node in results),
+        types=tuple(value(node.args[0] if node.target is VAR_MEAN else node).dtype for node in results),
         keeps_taps=traced.keeps_taps and bool(extras[-1].users),
         script=None if list(results) == [first] else script,
     )
     text, numbers = spec.encoded()
     fused: Any = insert(call, FUSED, text, [*tensors, *operands], numbers)
     for i, old in enumerate([*results, *extras][: len(value(fused))]):
-        old.replace_all_uses_with(insert(call, operator.getitem, fused, i))
+        item = insert(call, operator.getitem, fused, i)
+        if old.target is VAR_MEAN:
+            for user in list(old.users):
+                replace(user, insert(call, aten.select.int, item, 0, user.args[1]))
+        else:
+            old.replace_all_uses_with(item)
     for old in (*results, first, *extras):
         erase_unused(old)
     for slot in range(result.factors * rearranging):

@@ -11,6 +11,7 @@ from torch.fx import Node, map_arg
 
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default
+VAR_MEAN = aten.var_mean.correction
 
 _LIBRARY_CALLS = ("mm", "addmm", "bmm", "baddbmm", "_scaled_", "_flash_", "_efficient_", "convolution")
 
@@ -27,6 +28,12 @@ def hint(size: Any) -> int:
 
 def elements(tensor: torch.Tensor, axes: Any = None) -> int:
     return math.prod(map(hint, tensor.shape if axes is None else [tensor.shape[axis] for axis in axes]))
+
+
+def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    """A meta tensor like the example."""
+    shape, strides = ([*map(hint, each)] for each in (tensor.shape, tensor.stride()))
+    return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
 
 
 def is_view(node: Node) -> bool:
@@ -60,10 +67,10 @@ def in_memory(node: Node) -> bool:
     return is_opaque(node) or any(map(reads_memory, node.users))
 
 
-def insert(before: Node, op: Any, *args: Any) -> Node:
+def insert(before: Node, op: Any, *args: Any, **constants: Any) -> Node:
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(op, args)
-    node.meta["val"] = op(*map_arg(args, value))
+        node = before.graph.call_function(op, args, constants)
+    node.meta["val"] = op(*map_arg(args, value), **constants)
     return node
 
 

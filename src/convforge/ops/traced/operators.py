@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ...fusion.binding import Fusion
+from ...fusion.script import Script
 from ...problem import dtypes, indices, outputs
 from ...problem.geometry import Operation, Resolved, resolve_with_order
 from ...problem.pool import Pooling, resolve_pool, result_order
@@ -49,9 +50,9 @@ def planned(text: str, tensors: list[torch.Tensor], numbers: Sequence[int]) -> C
 _calls: dict[Hashable, Call] = {}
 
 
-def _launch(text: str, tensors: list[torch.Tensor], numbers: list[int]) -> list[torch.Tensor]:
+def _launch(text: str, tensors: list[torch.Tensor], numbers: Sequence[int]) -> list[torch.Tensor]:
     """A script captures nothing, so its text makes a cheaper key than `look_up`'s. A light model waits for this."""
-    first = tensors[0]
+    first, numbers = tensors[0], numbers or ()  # AOTInductor passes None for an empty list
     parts: list[Any] = [text, *numbers, first.dtype is torch.float32 and dtypes.resolve_precision(None, first.device)]
     for t in tensors:
         parts += (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES)
@@ -83,19 +84,21 @@ def _pooled(request: Request, pooling: Pooling, own: Sequence[torch.Tensor], kee
 def _foresee(text: str, tensors: list[torch.Tensor], numbers: list[int]) -> list[torch.Tensor]:
     """The results, without data."""
     spec = Spec.decoded(text, numbers)
-    request, (operands, _, members) = spec.request(), spec.script or (0, (), [(0, None)])
-    own = tensors[: len(tensors) - operands]
+    request, script = spec.request(), spec.script or Script(0, (), ((0, None),))
+    own = tensors[: len(tensors) - script.operands]
     if isinstance(request.operation, Pooling):
         shape, order, extras = _pooled(request, request.operation, own, spec.keeps_taps)
     else:
         shape, order, extras = _convolved(request, request.operation, own)  # type: ignore[arg-type]
 
-    def result(dtype: torch.dtype, summed: Sequence[int] | None = None) -> torch.Tensor:
+    def result(dtype: torch.dtype, summed: Sequence[int] | None = None, moments: bool = False) -> torch.Tensor:
         if summed:
-            return own[0].new_empty([size for axis, size in enumerate(shape) if axis not in summed], dtype=dtype)
+            kept = [size for axis, size in enumerate(shape) if axis not in summed]
+            return own[0].new_empty([2] * moments + kept, dtype=dtype)
         return torch.empty_permuted(shape, order, dtype=dtype, device=own[0].device)
 
-    return [*(result(dtype, axes) for dtype, (_, axes) in zip(spec.types, members, strict=True)), *map(result, extras)]
+    members = enumerate(zip(spec.types, script.results, strict=True))
+    return [*(result(dtype, axes, i in script.moments) for i, (dtype, (_, axes)) in members), *map(result, extras)]
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Split a reduction into sums that an epilogue can take, and the little that remains."""
+"""Split a reduction into sums or moments that an epilogue can take, and the little that remains."""
 
 import functools
 import operator
@@ -10,9 +10,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...problem import dtypes
-from .nodes import CAST, aten, elements, insert, replace, value
+from .nodes import CAST, VAR_MEAN, aten, elements, insert, replace, value
 
-_SUM, _MEAN, _VAR_MEAN = aten.sum.dim_IntList, aten.mean.dim, aten.var_mean.correction
+_SUM, _MEAN = aten.sum.dim_IntList, aten.mean.dim
 _LEAST_IMAGE = 512  # pixels; a tile spans several smaller images, and could not add them apart
 
 
@@ -45,20 +45,20 @@ def _was_half(node: Node) -> bool:
 
 
 def split(node: Node, members: Collection[Node], axes: Axes) -> dict[Node, tuple[int, ...]]:
-    """If `node` reduces one of `members` over its pixels, rewrite it. Returns the new sums with their axes."""
-    if node.target not in (_SUM, _MEAN, _VAR_MEAN) or len(node.args) < 2 or not node.args[1]:
+    """If `node` reduces one of `members` over its pixels, rewrite it. Returns the new reduction with its axes."""
+    if node.target not in (_SUM, _MEAN, VAR_MEAN) or len(node.args) < 2 or not node.args[1]:
         return {}
     read: Any = node.args[0]
     source = read.args[0] if read.target is aten.reshape.default else read
     if source not in members or not value(source).is_floating_point() or not elements(value(source)):
         return {}
     dims = tuple(sorted(dim % value(read).dim() for dim in node.args[1]))  # type: ignore[union-attr]
-    result = value(node)[0] if node.target is _VAR_MEAN else value(node)
+    result = value(node)[0] if node.target is VAR_MEAN else value(node)
     first = _first_axes(value(source), value(read), dims, axes)
     if first is None or dtypes.widened(result.dtype) != dtypes.widened(value(source).dtype):
         return {}
-    # A variance from the sum of squares loses no more than rounding to half precision already has.
-    if node.target is _VAR_MEAN and not (node.kwargs.get("correction") == 0 and _was_half(source)):
+    # A tile adds equal halves exactly. Equal fp32 values would miss their mean by a last place, which a norm magnifies.
+    if node.target is VAR_MEAN and not (node.kwargs.get("correction") == 0 and _was_half(source)):
         return {}
 
     new = functools.partial(insert, node)
@@ -69,23 +69,27 @@ def split(node: Node, members: Collection[Node], axes: Axes) -> dict[Node, tuple
     )
     kept = [size for dim, size in enumerate(sizes) if dim not in dims]
     shape = [1 if dim in dims else size for dim, size in enumerate(sizes)] if result.dim() == len(sizes) else kept
-    sums = {}
 
-    def reduced(terms: Node) -> Node:
-        total = new(_SUM, terms, first)
-        sums[total] = first
-        if read is not source:
-            total = new(_SUM, new(aten.reshape.default, total, [*kept, -1]), [-1])
-        total = new(aten.reshape.default, total, shape)
-        return total if node.target is _SUM else new(aten.div.Tensor, total, count)
+    def shaped(reduced: Node) -> Node:
+        return new(CAST, new(aten.reshape.default, reduced, shape), result.dtype)
+
+    def grouped(per_channel: Node) -> Node:
+        return new(aten.reshape.default, per_channel, [*kept, -1])
 
     wide = new(CAST, source, dtypes.widened(result.dtype))
-    mean = reduced(wide)
-    if node.target is not _VAR_MEAN:
-        replace(node, new(CAST, mean, result.dtype))
-        return sums
-    variance = new(aten.sub.Tensor, reduced(new(aten.mul.Tensor, wide, wide)), new(aten.mul.Tensor, mean, mean))
-    pair = [new(CAST, each, result.dtype) for each in (new(aten.clamp_min.default, variance, 0), mean)]
+    if node.target is not VAR_MEAN:
+        total = taken = new(_SUM, wide, first)
+        total = total if read is source else new(_SUM, grouped(total), [-1])
+        replace(node, shaped(total if node.target is _SUM else new(aten.div.Tensor, total, count)))
+        return {taken: first}
+
+    taken = new(VAR_MEAN, wide, first, correction=0)
+    variance, mean = (new(operator.getitem, taken, i) for i in (0, 1))
+    if read is not source:  # the variance within the channels, and that between them
+        between = new(VAR_MEAN, grouped(mean), [-1], correction=0)
+        within, mean = new(_MEAN, grouped(variance), [-1]), new(operator.getitem, between, 1)
+        variance = new(aten.add.Tensor, within, new(operator.getitem, between, 0))
+    pair = shaped(variance), shaped(mean)
     for item in list(node.users):
         replace(item, pair[item.args[1]])  # type: ignore[index]
-    return sums
+    return {taken: first}

@@ -49,7 +49,8 @@ class Region:
         terms = total.all_input_nodes[0]
         self.members[terms] = None
         for other, summed in self.sums.items():
-            if summed == axes and _uncast(other.all_input_nodes[0]) is _uncast(terms):  # two norms of one gradient
+            alike = summed == axes and other.target is total.target
+            if alike and _uncast(other.all_input_nodes[0]) is _uncast(terms):  # two norms of one gradient
                 total.replace_all_uses_with(other)
                 total.graph.erase_node(total)
                 return

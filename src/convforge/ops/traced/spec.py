@@ -17,8 +17,8 @@ from ...problem.pool import PoolOptions
 from ...problem.window import Axis
 from ...signatures import Request
 
-# Inductor's cache is keyed on the graph before folding. Raise this when the text or the folding changes.
-_FORMAT = 1
+# Inductor's cache is keyed on the graph before folding. Raise this when the folding changes, or the text gains a field.
+_FORMAT = 2
 
 OPERATIONS: dict[str, Any] = {
     "conv": geometry.CONV,
@@ -40,7 +40,7 @@ class Spec(NamedTuple):
     precision: str | None
     types: tuple[torch.dtype, ...]  # of the results
     keeps_taps: bool  # whether the last result says which tap won each maximum
-    script: Any = None  # the fields of the epilogue's `Script`
+    script: Script | None = None  # the epilogue
 
     @staticmethod
     def of(request: Request, dtype: torch.dtype) -> "Spec":
@@ -57,9 +57,10 @@ class Spec(NamedTuple):
     @staticmethod
     def decoded(text: str, numbers: Sequence[Any]) -> "Spec":
         version, *fields = _filled(_parsed(text), iter(numbers))
-        if version != _FORMAT:
-            raise ValueError("the graph was made with another release of convforge; compile or export it again")
-        return Spec(*fields)
+        if version > _FORMAT:
+            raise ValueError("the graph was made with a later release of convforge; compile or export it again")
+        *fields, script = fields
+        return Spec(*fields, script and Script(*script))  # type: ignore[call-arg]
 
     def request(self) -> Request:
         """Without its tensors, and without the operands of its epilogue."""
@@ -72,7 +73,7 @@ class Spec(NamedTuple):
         else:
             options = (Options if isinstance(operation, Operation) else PoolOptions)(*self.options)
             options = options._replace(order=self.order or options.order)
-        epilogue = self.script and Fusion(Script(*self.script), ())
+        epilogue = self.script and Fusion(self.script, ())
         fusions = (None, None, epilogue) if isinstance(operation, Operation) else (None, epilogue)
         return Request(operation, (), fusions, options, self.precision, self.types, None)
 
@@ -87,7 +88,7 @@ def _text(value: Any, numbers: list[Any]) -> str:
         return f"['{value}']"
     if isinstance(value, tuple | list):
         return "(" + "".join([_text(entry, numbers) + "," for entry in value]) + ")"
-    if isinstance(value, Geometry | Axis | Layout):
+    if isinstance(value, Geometry | Axis | Layout | Script):
         return _text([getattr(value, field.name) for field in dataclasses.fields(value)], numbers)
     if not torch.compiler.is_dynamo_compiling() and hasattr(value, "__index__") and type(value) is not torch.SymInt:
         return str(int(value))
