@@ -71,6 +71,22 @@ def test_a_convolution_has_every_key(problems):
         (f"grouped_conv_bwd_data 1 1 1 1 0 1 {TAIL} 2", {"n": 8, "count": {"backward_data": 1}}),
         (f"grouped_conv_bwd_data 1 1 1 1 0 1 {TAIL}", {"n": 8, "pad_right": [1, 0]}),
         ("max_pool2d_fwd 0 1 1 0 1 1 --length 2 8 9 7 --pad2 0 1", {"dtype": "fp32", "pad_right": [0, 1]}),
+        ("CBAInfer -F 4", {"n": 32, "epilogue": ["bias", "relu"], "count": {"forward": 1}}),
+        ("CBAInferbfp16 -J 0 -M 1 -m 7 -A 6", {"epilogue": ["bias", "batch_norm(1e-06)", "clamp(0, 6)"]}),
+        ("CAInferfp16 -m 2 -B 3 -z other -p 1", {"epilogue": ["tanh(1, 3)"], "pad_left": [1, 0]}),
+        ("CBAInfer -F 3 -_ 3 -! 4", {"epilogue": ["batch_norm_per_pixel(1e-06)"], "input": [4, 32, 32]}),
+        (LOGGED.format("LogCmdFusion") + "CBAInferfp16 -F 4 -n 2 -g 1", {"dtype": "bf16"}),
+        (LOGGED.format("LogCmdFusion") + "CAInferfp16 -J 5 -n 2 -g 1", {"dtype": "fp16", "epilogue": ["relu"]}),
+        (
+            LOGGED.format("LogCmdFusion") + "CBAInfer -J 2 -n 2 -c 4 -D 5 -H 6 -W 7 -m 1 -I 0",
+            {"op": "tensor_op", "input": [5, 6, 7], "epilogue": ["batch_norm(1e-06)", "relu"]},
+        ),
+        (f"grouped_conv_fwd_bias_clamp 1 1 0 1 1 0 1 {TAIL}", {"epilogue": ["add", "clamp(0, 256)"], "k": 32}),
+        (f"grouped_conv_fwd_clamp 1 1 0 1 1 0 1 {TAIL}", {"epilogue": ["relu"], "dtype": "fp16"}),
+        (f"grouped_conv_fwd_clamp 1 0 1 1 1 0 1 {TAIL}", {"dtype": "bf16", "layouts": ["NHWC", "KYXC", "NHWK"]}),
+        (f"grouped_conv_fwd_outelementop 2 1 1 1 1 0 1 {TAIL}", {"types": ["fp8", "bf8", "fp8"]}),
+        ("conv_fwd_bias_relu_add 1 1 1 1 1 1 0 1 8 16 4 3 3 9 9 1 1 1 1 1 1 0 0", {"k": 16, "pad_right": [0, 0]}),
+        (f"grouped_conv_bwd_data_tile 1 1 1 1 0 1 {TAIL} 0 --instance 3", {"count": {"backward_data": 1}}),
         ("pool2d_fwd 1 1 1 --avg", {"op": "avg_pool", "n": 128, "input": [71, 71]}),
         ("pool2d_fwd 1 1 1 2 3 2 2 9 9 1 1 2 2 0 0 1 1", {"dilation": [2, 2], "index_mode": "buffer"}),
     ],
@@ -109,6 +125,12 @@ def test_prefixes_prompts_and_unrelated_lines(problems):
         ("MIOpenDriver bnorm -n 2", "the operation is 'bnorm'"),
         ("conv -n5 1", "'-n5' is not a flag"),
         ("conv -n", "-n has no value"),
+        (LOGGED.format("LogCmdConvolution") + LINE[:-14], "cut short"),
+        ('conv -n 8" -c 3', "quotes do not pair"),
+        ("conv -n 8 -c 3\n-n 4 -c 5", "repeats some of its flags"),
+        ("conv -n 8 -k 1\n28", "also whole without it"),
+        ("conv -n 8\n--batch 4", "'--batch' is not a flag"),
+        ("      2 " + TAIL[2:], "may be a count"),
         ("conv -n two", "--batchsize is 'two'"),
         ("conv -n 0", "n is '0'"),
         ("conv -c 5 -g 2", "divisor"),
@@ -144,7 +166,12 @@ def test_a_list_saved_by_a_spreadsheet_reads_the_same(problems):
         (LIST, "utf-16", 2, "not UTF-8"),
         (LINE, "utf-16-le", 2, "not UTF-8"),
         (LIST, "cp1252", 0, "line 2: it is not UTF-8"),
-        (LIST.replace(",", ";"), "utf-8", 2, "separated by commas"),
+        (LIST.replace("k,groups", "filters,g"), "utf-8", 2, "line 1: the header must name each of k, groups once"),
+        (LIST.replace("9x9", '"112,112"'), "utf-8", 0, "line 2: input is '112,112', which may mean 112x112 or 112112"),
+        (LIST.replace(",", ";").replace(";2;4;6", ";2.000;4;6"), "utf-8", 0, "line 2: n is '2.000', which may mean"),
+        (LIST.replace(",2,4,6", ",1.50E+05,4,6"), "utf-8", 0, "line 2: n is '1.50E+05', which may be rounded"),
+        (LIST.replace(",2,4,6", ",2.5,4,6"), "utf-8", 0, "line 2: n is '2.5'"),
+        (LIST.replace(",a,", ',"a,'), "utf-8", 2, "A quote keeps the row open until line 3"),
         (LIST.replace("9x9", "nine"), "utf-8", 0, "line 2: input is 'nine'"),
         (LIST + "a,b\n", "utf-8", 0, "line 4: there are 2 cells"),
         (HEADER, "utf-8", 2, "lists no problem"),
@@ -168,7 +195,9 @@ def test_memory_does_not_grow_with_the_log(listed):
 VALUES = st.sampled_from(
     ["0", "1", "2", "3", "-1", "7", "x", "", "2x3x4x5", "1x1x1x1,0x0x0x0", "NHWC", "same", "trans"]
 )
-FLAGS = st.sampled_from([f"-{f.short}" for f in miopen_flags.CONV + miopen_flags.POOL + miopen_flags.TENSOR_OP])
+FLAGS = st.sampled_from(
+    [f"-{f.short}" for f in miopen_flags.CONV + miopen_flags.POOL + miopen_flags.TENSOR_OP + miopen_flags.FUSION]
+)
 NUMBERS = st.lists(st.sampled_from(["0", "1", "1", "1", "2", "3", "-1", "all", "--length", "--avg"]), max_size=26)
 
 
@@ -211,7 +240,7 @@ def test_a_damaged_file_gives_sound_cases_or_a_message(tmp_path_factory, text, e
         assert type(error) is ValueError and "drawn" in str(error)
     else:
         assert all(case.checked() and json.dumps(case.record()) for case in counts)
-        assert all("drawn, line " in fault for fault in faults)
+        assert all("drawn, line " in fault or "more lines" in fault for fault in faults)
 
 
 @SEEDED

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 DEFAULT_LIST = Path(__file__).with_name("conv-benchmark.csv")
 POOL_LIST = Path(__file__).with_name("pool-benchmark.csv")
@@ -21,6 +21,16 @@ DIRECTIONS = ("forward", "backward_data", "backward_weight")
 POOLS, TENSOR_OPS = ("max_pool", "avg_pool"), ("add", "mul", "min", "max", "set", "scale")
 WINDOW = ("filter", "stride", "dilation", "pad_left", "pad_right")
 MAX_SIZE = 2**30
+
+
+class Link(NamedTuple):
+    """One operation of a fused command line's epilogue. `fused.py` has their meanings."""
+
+    name: str
+    numbers: tuple[float, ...] = ()
+
+    def __str__(self) -> str:
+        return self.name + (f"({', '.join(f'{number:g}' for number in self.numbers)})" if self.numbers else "")
 
 
 @dataclass(frozen=True)
@@ -55,11 +65,12 @@ class Case:
     count_include_pad: bool | None = None
     index_mode: str | None = None
     operator: str | None = None
+    epilogue: tuple[Link, ...] | None = None  # after a forward convolution, or as a tensor operation of its own
     scales: tuple[float, ...] = field(default=(1, 1, 0), compare=False)  # a tensor operation's alpha1, alpha2 and beta
 
     @property
     def directions(self) -> tuple[str, ...]:
-        return DIRECTIONS[: 1 if self.op == "tensor_op" else 2 if self.op in POOLS else 3]
+        return DIRECTIONS[: 1 if self.op == "tensor_op" or self.epilogue else 2 if self.op in POOLS else 3]
 
     @property
     def output(self) -> tuple[int, ...]:
@@ -80,10 +91,11 @@ class Case:
     def summary(self) -> str:
         """A name for a problem that came without one."""
         sizes = f"{self.operator or self.op} {self.dtype} {joined((self.n, self.c, *self.input))}"
+        fused = "".join(f" + {link.name}" for link in self.epilogue or ())
         if self.op == "tensor_op":
-            return sizes
+            return sizes + fused
         channels = f" k{self.k}" + f" g{self.groups}" * (self.groups > 1) if self.op not in POOLS else ""
-        return f"{sizes}{channels} f{joined(self.filter)} s{joined(self.stride)}"
+        return f"{sizes}{channels} f{joined(self.filter)} s{joined(self.stride)}{fused}"
 
     def terms(self, direction: str) -> int:
         """The length of one result's sum."""
@@ -119,7 +131,8 @@ class Case:
         keys = ["op", "dtype", "n", "c", *["k", "groups"] * convolves, "input", *WINDOW * windowed, "layouts"]
         keys += ["output_padding", "bias", "precision", "types", "casts", "strides"]
         keys += ["count_include_pad", "index_mode", "operator"]
-        return {key: getattr(shown, key) for key in keys if getattr(shown, key) is not None}
+        record = {key: getattr(shown, key) for key in keys if getattr(shown, key) is not None}
+        return record | ({"epilogue": list(map(str, self.epilogue))} if self.epilogue else {})
 
 
 def joined(numbers: tuple[int, ...]) -> str:

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import torch
 
 from .cases import DIRECTIONS, POOLS, Case
+from .fused import FusedLayer, FusedTensorOp
 from .layers import Layer
 from .machine import require_memory
 from .pools import Pool
@@ -26,12 +27,14 @@ def _untransposed(case: Case) -> Case:
 def job_for(case: Case, direction: str, precision: str | None = None) -> Job:
     """`precision` is for a case that names none."""
     if case.op == "tensor_op":
-        return TensorOp(case)
+        return FusedTensorOp(case) if case.epilogue else TensorOp(case)
     if case.op in POOLS:
         return Pool(case, direction, layout=",".join(case.layouts) if case.layouts else None)
     if case.op == "conv_transpose":
         case, direction = _untransposed(case), DIRECTIONS[(1, 0, 2)[DIRECTIONS.index(direction)]]
-    return Layer(case, direction, layouts=case.layouts, precision=case.precision or precision)
+    return (FusedLayer if case.epilogue else Layer)(
+        case, direction, layouts=case.layouts, precision=case.precision or precision
+    )
 
 
 def require_runnable(job: Job, device: torch.device, verify: bool, on_cpu: bool = False) -> None:

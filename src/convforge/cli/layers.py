@@ -129,7 +129,7 @@ class Layer:
         if not factors[0].is_cuda or not (chosen.flops > _REFERENCE_FLOPS if on_gpu is None else on_gpu):
             return self.bound(getattr(reference, self.call_name))(*factors, **more), "the float64 reference"
         other, wide = "portable" if chosen.kernel == "naive" else "naive", dtypes.accumulator(self.dtype)
-        return self.plan(*factors, kernel=other, out_dtype=wide, **more)(), f"the {other} kernel"
+        return self.plan(*factors, kernel=other, **{"out_dtype": wide} | more)(), f"the {other} kernel"
 
     @property
     def bounds(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from ..runtime.timing import Timed
 from .bench import Contest, Lineup, Score
 from .cases import POOLS, standard_layouts
 from .epilogues import FUSED, QUANTIZED, RESIDUAL, Epilogue
+from .fused import FusedLayer
 from .jobs import Job, require_runnable
 from .layers import Layer, random_tensor
 from .machine import require_memory
@@ -166,9 +167,10 @@ def _listed(job: Job, device: torch.device) -> Lineup:
 
 
 def _forward_layers(entries: Sequence[Entry]) -> list[Layer]:
-    """In PyTorch's axes, channels last."""
+    """In PyTorch's axes, channels last, and without a listed epilogue."""
     layers = (entry.job for entry in entries if isinstance(entry.job, Layer))
-    return [replace(layer, layouts=None) for layer in layers if layer.direction == "forward"]
+    forward = (layer.plain if isinstance(layer, FusedLayer) else layer for layer in layers)
+    return [replace(layer, layouts=None) for layer in forward if layer.direction == "forward"]
 
 
 def plain(entries: Sequence[Entry]) -> Iterator[Contest]:

@@ -11,6 +11,7 @@ from ..ops.plans import Plan
 from ..problem.strided import extent
 from ..reference.checking import Comparison, compare
 from ..runtime import timing
+from .fused import Expected
 from .jobs import Job
 from .tensors import TensorOp
 
@@ -45,6 +46,7 @@ class Trial:
         self.device = tensors[0].device
         self.chosen = job.plan(*tensors, **more)
         self.expected: Any = None
+        self.bounds = job.bounds
         self.fenced: list[torch.Tensor] = []
         self.outs: list[torch.Tensor] = []
         if not isinstance(job, TensorOp):  # which may work in place
@@ -63,6 +65,8 @@ class Trial:
     def work_out(self, on_gpu: bool | None) -> str:
         """Make the expected result, and say where: "GPU" or "CPU". Call it before a run, which may work in place."""
         self.expected, _ = self.job.oracle(self.chosen, *self.tensors, on_gpu=on_gpu, **self.more)
+        if isinstance(self.expected, Expected):
+            self.expected, self.bounds = self.expected.value, {"atol": self.expected.atol}
         return "GPU" if tree_leaves(self.expected)[0].is_cuda else "CPU"
 
     def run(self, plan: Plan) -> list[torch.Tensor]:
@@ -76,7 +80,7 @@ class Trial:
     def judge(self, results: Sequence[torch.Tensor]) -> Comparison:
         """Of the result that does worst."""
         pairs = zip(results, tree_leaves(self.expected), strict=True)
-        found = (compare(got, _saturated(wanted, got.dtype), **self.job.bounds) for got, wanted in pairs)
+        found = (compare(got, _saturated(wanted, got.dtype), **self.bounds) for got, wanted in pairs)
         return max(found, key=lambda each: each.wrong)
 
     def seconds(self, plan: Plan, count: int, together: bool) -> list[float]:

@@ -26,7 +26,8 @@ def fastest(trial: Trial) -> tuple[str, dict[str, float], list[str]]:
             del plans[name]
     if not plans:
         raise AssertionError(faults[0])
-    rivals = [timing.Timed(trial.job.plan(*trial.tensors, kernel=name, **trial.more), trial.tensors) for name in plans]
+    factors = trial.tensors[:2]  # an epilogue keeps its planned tensors
+    rivals = [timing.Timed(trial.job.plan(*trial.tensors, kernel=name, **trial.more), factors) for name in plans]
     times = dict(zip(plans, timing.seconds(rivals, 5), strict=True))
     best, problem = min(times, key=times.__getitem__), trial.chosen._call.problem
     assert isinstance(problem, ConvProblem | PoolProblem)

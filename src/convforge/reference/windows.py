@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,9 @@ class Windows:
         lines = [np.arange(a.output)[:, None] * a.stride + np.arange(a.filter) * a.dilation - a.left for a in window]
         # The table leaves out the taps that see only padding.
         seen = [np.flatnonzero(((at >= 0) & (at < a.input)).any(0)) for at, a in zip(lines, window, strict=True)]
-        grids = np.ix_(*(np.arange(axis.output) for axis in window), *(taps if len(taps) else [0] for taps in seen))
+        grids: Any = np.ix_(
+            *(np.arange(axis.output) for axis in window), *(taps if len(taps) else [0] for taps in seen)
+        )
         place, in_buffer, taps, inside, in_padded = *(np.zeros(1, int),) * 3, np.ones(1, bool), np.ones((), int)
         for axis, line, output, tap, stride in zip(
             window, lines, grids, grids[rank:], buffer_strides[3:], strict=False

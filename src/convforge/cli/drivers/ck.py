@@ -10,6 +10,7 @@ from typer import echo
 from ...ops.plans import Plan
 from ...reference.checking import Comparison
 from ..cases import POOLS
+from ..fused import FusedLayer
 from ..jobs import Job, job_for, require_runnable
 from ..machine import device_name
 from ..pools import Pool
@@ -34,7 +35,12 @@ def _filled(tensor: torch.Tensor, fill: Fill) -> torch.Tensor:
 
 def _tensors(command: Command, job: Job, device: torch.device) -> list[torch.Tensor]:
     if not isinstance(job, Pool):
-        return list(map(_filled, job.factors(device), command.fills))
+        tensors, (first, second, *more) = list(job.factors(device)), command.fills
+        for tensor, fill in zip(tensors, (first, second), strict=False):
+            _filled(tensor, fill)
+        for tensor in job.fillable(tensors) if isinstance(job, FusedLayer) else ():
+            _filled(tensor, more[0] if more else second)
+        return tensors
     x, dy = (_filled(job.tensor(number, device), command.fills[0]) for number in (0, 3))
     return [x] if not job.backward else [dy, job.indices(x)] if job.op == "max_pool" else [dy]
 
@@ -54,6 +60,8 @@ def _introduce(command: Command, trial: Trial) -> None:
         echo(f"{name}: dim {tensor.dim()}, lengths {{{lengths}}}, strides {{{strides}}}")
         if command.log and all(tensor is not out for out in trial.outs):
             echo(f"{name}: {', '.join(map(str, tensor.flatten().tolist()))}")
+    for name, scale in zip(("in", "wei", "out"), (tensor for tensor in others if not tensor.dim()), strict=False):
+        echo(f"scale_{name}: {scale.item():g}")
 
 
 def _plans(command: Command, trial: Trial) -> Iterator[tuple[Plan | str, str]]:
@@ -61,7 +69,12 @@ def _plans(command: Command, trial: Trial) -> Iterator[tuple[Plan | str, str]]:
     splits = command.splits if command.direction == "backward_weight" else command.splits and (1,)
     if splits != command.splits:
         echo("Note: backward data never splits its sum here, so it runs with SplitK 1", err=True)
-    for candidate in trial.chosen.candidates:
+    candidates, accepted = trial.chosen.candidates, trial.chosen._accepted
+    if command.instance is not None:
+        if command.instance >= len(accepted):
+            raise ValueError(f"--instance is {command.instance}; expected less than {len(accepted)}, the valid ones")
+        candidates = tuple(each for each in candidates if each.name == accepted[command.instance])
+    for candidate in candidates:
         if candidate.refusal is not None:
             yield f"{candidate.name} does not support this problem: {candidate.refusal}", ""
         elif command.direction != "backward_weight" or candidate.name in _UNSPLIT:
@@ -96,12 +109,22 @@ def _figures(command: Command, plan: Plan, timing: Timing) -> str:
 
 
 def _conclude(command: Command, plan: Plan, best: Timing) -> None:
+    name = best.name if command.instance is None else f"{best.name} (instance {command.instance})"
     if command.case.op in POOLS:
         echo(f"best perf = {_figures(command, plan, best).lstrip()}")
+    elif command.operation.endswith(("bias_relu_add", "bilinear")):
+        echo(f"Best Perf: {_figures(command, plan, best._replace(name=name)).lstrip()}")
     else:
         tflops, rate = _rates(command, plan, best.ms)
-        echo(f"Best configuration parameters:\nname: {best.name}\navg_time: {best.ms:g}")
-        echo(f"tflops: {tflops:g}\nGB/s: {rate:g}{best.split}")
+        lines = (f"name: {name}", f"avg_time: {best.ms:g}", f"tflops: {tflops:g}", f"GB/s: {rate:g}{best.split}")
+        echo(("\n\t" if command.operation.endswith("_tile") else "\n").join(("Best configuration parameters:", *lines)))
+
+
+def _list(command: Command, names: Sequence[str]) -> None:
+    if command.lists == "--list-instances":
+        numbered = (f"[{number}] {name}" for number, name in enumerate(names))
+        names = ("Valid instances for this problem:", *numbered, f"Total: {len(names)} valid instances")
+    echo("\n".join(names))
 
 
 def drive(command: Command, device: torch.device) -> bool:
@@ -113,13 +136,13 @@ def drive(command: Command, device: torch.device) -> bool:
     echo(f"Note: running on {device_name(device)}", err=True)
     torch.manual_seed(0)
     trial = Trial(job, _tensors(command, job, device))
-    if command.only_lists:
-        echo("\n".join(trial.chosen._accepted))
+    if command.lists:
+        _list(command, trial.chosen._accepted)
         return True
+    plans, timings = list(_plans(command, trial)), []
     _introduce(command, trial)
     if command.verify:
         trial.work_out(on_gpu=command.verify == 2)
-    plans, timings = list(_plans(command, trial)), []
     compile_together(plan for plan, _ in plans if isinstance(plan, Plan))
     for plan, split in plans:
         if isinstance(plan, str):

@@ -23,7 +23,7 @@ from ..jobs import Job, job_for, require_runnable
 from ..layers import Layer, random_tensor
 from ..machine import device_name
 from ..pools import Pool
-from ..reading.miopen import Command
+from ..reading.miopen import Command, fusion_steps
 from ..reading.miopen_flags import INERT
 from ..trial import Trial
 from ..tune import fastest
@@ -36,6 +36,7 @@ _NAMES = {
     "backward_data": ("Backward Data", "Backward Convolution Data", "bwdd", "bwd_din"),
     "backward_weight": ("Backward Weights", "Backward Convolution Weights", "bwdw", "bwd_dwei"),
 }
+_FUSION_STEPS = {"C": "Convolution", "B": "Bias", "N": "BatchNorm", "A": "Activation"}
 _INDEX_TYPES = tuple(f"miopenIndexUint{bits}" for bits in (8, 16, 32, 64))
 
 
@@ -172,6 +173,26 @@ class Driver:
             echo(f"{name} Pooling Verifies on CPU and GPU ({found.error:g}, {math.prod(self.case.filter)})")
         return not found.wrong
 
+    def fuse(self, direction: str) -> bool:
+        job = self.job(direction)
+        echo(f"Running fusion: {'+'.join(_FUSION_STEPS[letter] for letter in fusion_steps(self.flags))}")
+        trial = Trial(job, job.factors(self.device))
+        if self.verifies:
+            trial.work_out(on_gpu=True)
+        results = trial.run(plan := trial.plan())
+        if self.times:
+            ending = f", for {self.repeats} iterations."
+            times = self.milliseconds(trial, plan, "Fused Kernel", ending)
+            echo(f"GPU Fused Kernel Min Time Elapsed: {min(times):f} ms")
+            if self.flags.whole("iter") > 1:
+                echo(f"GPU Fused Kernel Avg Time Elapsed: {statistics.mean(times):f} ms{ending}")
+        if not self.verifies:
+            return True
+        if (found := trial.judge(results)).wrong:
+            note(str(found))
+        echo("Forward Activation FAILED" if found.wrong else "Forward Activation Verifies on CPU and GPU")
+        return not found.wrong
+
     def combine(self, direction: str) -> bool:
         job = self.job(direction)
         trial = Trial(job, [tensor.uniform_(-2, 2) for tensor in job.factors(self.device)])
@@ -200,8 +221,11 @@ def drive(command: Command, device: torch.device) -> bool:
     for name in (name for name in command.flags.given if name in INERT):
         note(f"--{name} has no effect here")
     note(f"running on {device_name(device)}")
+    fused = "fusion_mode" in command.flags.values
     if op.startswith("conv") and command.case.dtype == "fp32":
-        note(f"fp32 is multiplied as {dtypes.resolve_precision(command.case.precision, device)}; -M chooses")
+        chosen_by = "as PyTorch's setting says" if fused else "-M chooses"
+        note(f"fp32 is multiplied as {dtypes.resolve_precision(command.case.precision, device)}; {chosen_by}")
     torch.manual_seed(0)
     step = driver.convolve if op.startswith("conv") else driver.combine if op == "tensor_op" else driver.pool
+    step = driver.fuse if fused else step
     return all([step(direction) for direction in DIRECTIONS if direction in command.directions])

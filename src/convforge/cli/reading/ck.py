@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from ..cases import DIRECTIONS, Case, standard_layouts
+from ..cases import DIRECTIONS, Case, Link, standard_layouts
 from .words import one_of, shown, whole
 
 Fill: TypeAlias = str | tuple[float, float]  # "zeros", "ones", "integers", or a range
 
 FORWARD, DATA, WEIGHT = DIRECTIONS
-_CONVS = {"grouped_conv_fwd": FORWARD, "grouped_conv_bwd_data": DATA, "grouped_conv_bwd_weight": WEIGHT}
 # One type, or those of x, w and y.
 _CONV_TYPES = {
     FORWARD: (
@@ -28,6 +27,51 @@ _CONV_TYPES = {
     WEIGHT: ("fp32", "fp16", "bf16 fp32 bf16", "fp16 as fp8", "int8 int8 int8", "bf16", "tf32"),
 }
 _LAYOUTS = ("GNCHW GKCYX GNKHW", "GNHWC GKYXC GNHWK", "NHWGC GKYXC NHWGK", "NGCHW GKYXC NGKHW", "NGCHW GKCYX NGKHW")
+_BIAS, _ADD, _RELU = Link("bias"), Link("add"), Link("relu")
+
+
+class _Conv(NamedTuple):
+    """One of ckProfiler's convolutions."""
+
+    direction: str
+    types: Sequence[str]
+    layouts: Sequence[str]
+    epilogues: Sequence[tuple[Link, ...]] = ()  # among which an argument may choose
+
+
+def _fused(*links: Link) -> _Conv:
+    return _Conv(FORWARD, _CONV_TYPES[FORWARD], _LAYOUTS[1:], [links])
+
+
+_PLAIN = {
+    name + ending: _Conv(direction, _CONV_TYPES[direction], _LAYOUTS[direction != WEIGHT :])
+    for name, direction in zip(("fwd", "bwd_data", "bwd_weight"), DIRECTIONS, strict=True)
+    for ending in ("", "_tile")
+}
+# These take the arguments of grouped_conv_fwd.
+_FUSED = {
+    "fwd_bias_clamp": _fused(_ADD, Link("clamp", (0, 256))),
+    "fwd_clamp": _fused(_RELU),
+    "fwd_bias_bnorm_clamp": _fused(_BIAS, Link("batch_norm", (1e-4,)), _RELU),
+    "fwd_bilinear": _fused(_ADD),
+    "fwd_convscale_add": _Conv(FORWARD, ["fp8 fp8 fp8"], _LAYOUTS[2:3], [(_ADD,)]),
+    "fwd_dynamic_op": _fused(),  # the profiler passes it the identity
+}
+_CONVS = {f"grouped_conv_{name}": conv for name, conv in (_PLAIN | _FUSED).items()}
+# These take an op between the type and the layout, and no index. One revision of _clamp did too.
+_WITH_OP = {
+    "grouped_conv_fwd_outelementop": _Conv(
+        FORWARD,
+        (*_CONV_TYPES[FORWARD][4:8], "fp16", "bf16", "int8 int8 int8"),
+        _LAYOUTS[1:3],
+        [(Link("conv_scale"),), (Link("conv_invscale"),), (Link("scale"),)],
+    ),
+    "grouped_conv_fwd_scaleadd_scaleadd_relu_wmma": _Conv(
+        FORWARD, ("", "int8 int8 int8", "fp16", "bf16"), _LAYOUTS[1:3], [(_ADD, _BIAS, _RELU)]
+    ),
+    "grouped_conv_fwd_clamp": _Conv(FORWARD, ("fp16", "bf16"), _LAYOUTS[1:3], [(_RELU,)]),
+}
+_UNGROUPED = {"conv_fwd_bias_relu": (_BIAS, _RELU), "conv_fwd_bias_relu_add": (_BIAS, _RELU, _ADD)}
 _POOL_TYPES = {"0": "fp16", "1": "fp32", "3": "int8", "5": "bf16", "7": "fp8"}
 # The rank, and the arguments after the five that all have.
 _POOLS = {
@@ -39,13 +83,19 @@ _POOL_OPTIONS = {"--length": 30, "--wsize": 2, "--wstride": 2, "--wdilation": 1,
 _SWITCHES = ("--avg", "--indices", "--propagate-nan")
 _DEFAULT_TAIL = "2 1 128 256 {} 3 3 71 71 2 2 1 1 1 1 1 1"
 _SPLITS = (1, 2, 4, 8, 16, 32, 64, 128)
-OPERATIONS = (*_CONVS, *_POOLS, "convnd_fwd", "convnd_bwd_data", "pool2d_fwd")
+OPERATIONS = (*_CONVS | _WITH_OP, *_UNGROUPED, *_POOLS, "convnd_fwd", "convnd_bwd_data", "pool2d_fwd")
 USAGE = """Usage: convforge ck OP ARGUMENTS...
 
   grouped_conv_fwd         type layout [index] verify init log time PROBLEM
   grouped_conv_bwd_data    type layout verify init log time PROBLEM [splitK]
   grouped_conv_bwd_weight  type layout verify init log time PROBLEM splitK
   any of those             type layout NDim --instances
+  those three with _tile   the same
+  grouped_conv_fwd_FUSED   type layout index verify init log time PROBLEM
+  grouped_conv_fwd_outelementop                 type op layout verify init log time PROBLEM
+  grouped_conv_fwd_scaleadd_scaleadd_relu_wmma  type op layout verify init log time PROBLEM
+  conv_fwd_bias_relu       type inLayout weiLayout outLayout verify init log time N K C Y X Hi Wi WINDOW2D
+  conv_fwd_bias_relu_add   type inLayout weiLayout outLayout verify init log time N K C Y X Hi Wi WINDOW2D
   convnd_fwd, convnd_bwd_data  [verify init time [PROBLEM]]
   max_pool2d_fwd           type verify init log time return_index WINDOW
   pool3d_fwd               type verify init log time return_index op WINDOW
@@ -53,9 +103,13 @@ USAGE = """Usage: convforge ck OP ARGUMENTS...
   pool2d_fwd               [verify init time [N C Y X Hi Wi Sy Sx [Dy Dx] LeftPy LeftPx RightPy RightPx]]
                            [--avg] [--indices] [--propagate-nan]
 
+FUSED    bias_clamp, clamp, bias_bnorm_clamp, bilinear, convscale_add or dynamic_op
 PROBLEM  NDim [G] N K C filter.. input.. strides.. dilations.. left.. right..   (K and C in one group)
+WINDOW2D Sy Sx Dy Dx LeftPy LeftPx RightPy RightPx
 WINDOW   --length N C input.. --wsize .. --wstride .. --wdilation .. --pad1 .. --pad2 ..
-verify   0 no, 1 on the CPU, 2 on the GPU. The other numbers mean what they do in Composable Kernel."""
+verify   0 no, 1 on the CPU, 2 on the GPU. The other numbers mean what they do in Composable Kernel.
+
+--list-instances names the candidates that can run a convolution, and --instance ID runs one of them."""
 
 
 @dataclass(frozen=True)
@@ -63,14 +117,16 @@ class Command:
     case: Case  # with the layouts as Composable Kernel names them
     direction: str
     verify: int  # 0 not at all, 1 on the CPU, 2 on the GPU
-    fills: tuple[Fill, ...]  # of the operands
+    fills: tuple[Fill, ...]  # of the factors, and last of any tensors that the epilogue adds
     repeats: int  # that are timed
     log: bool = False
     splits: tuple[int, ...] = ()  # to try; 0 lets the kernel choose
     indices: bool = False
     propagate_nan: bool = False
     example: bool = False
-    only_lists: bool = False
+    lists: str | None = None  # the option that asks only for the candidates
+    instance: int | None = None  # among those that can run
+    operation: str = ""
 
 
 def is_tail(words: Sequence[str]) -> bool:
@@ -119,20 +175,44 @@ def _natural(name: str, word: str) -> int:
     return number
 
 
-def _splits(word: str) -> tuple[int, ...]:
+def _splits(word: str, op: str) -> tuple[int, ...]:
     if word == "all":
         return (0, *_SPLITS)
     number = whole("splitK", word)
-    return (number,) if number > 0 else (0,) if number == -1 else _SPLITS
+    return (number,) if number > 0 else (0,) if number == -1 or op.endswith("_tile") else _SPLITS
 
 
 def _expected(op: str) -> str:
-    return next(line for line in USAGE.splitlines() if line.startswith(f"  {op} ")).split(maxsplit=1)[1]
+    names = (op.removesuffix("_tile"), "grouped_conv_fwd_FUSED")
+    return next(line for name in names for line in USAGE.splitlines() if line.startswith(f"  {name} ")).split(None, 1)[
+        1
+    ]
+
+
+def _picked(name: str, word: str, choices: Sequence[Any]) -> Any:
+    """An empty string leaves a number out."""
+    return choices[int(one_of(name, word, (i for i, choice in enumerate(choices) if choice != "")))]
+
+
+def _command(case: Case, direction: str, controls: Sequence[str], fills: Sequence[Fill] = ()) -> Command:
+    """`controls` are verify, init, log and time. `fills` replace the usual ones for decimals."""
+    verify, init, log, time = controls
+    method = _natural("init", init)
+    own = _conv_fills(method, direction) if method < 2 or not fills else tuple(fills)
+    repeats = 50 * bool(whole("time", time))
+    return Command(case, direction, int(one_of("verify", verify, range(3))), own, repeats, bool(whole("log", log)))
+
+
+def _described(case: Case, conv: _Conv, types: str, layout: str, epilogue: str = "0") -> Case:
+    rank, named = len(case.input), _picked("layout", layout, conv.layouts)
+    case = replace(case, layouts=tuple(named.replace("HW", "DHW"[-rank:]).replace("YX", "ZYX"[-rank:]).split()))
+    case = replace(case, epilogue=_picked("op", epilogue, conv.epilogues or [()]) or None)
+    return _typed(case, _picked("type", types, conv.types))
 
 
 def _profiled_conv(op: str, words: Sequence[str]) -> Command:
-    direction, only_lists = _CONVS[op], len(words) == 4 and words[3] == "--instances"
-    if only_lists:
+    direction, lists = _CONVS[op].direction, len(words) == 4 and words[3] == "--instances"
+    if lists:
         rank = int(one_of("NDim", words[2], (1, 2, 3)))
         tail = [rank, 1, 128, 256, 256, *(size for size in (3, 28, 1, 1, 1, 1) for _ in range(rank))]
         words = [*words[:2], *"0000", *map(str, tail), *"1" * (direction == WEIGHT)]
@@ -142,20 +222,27 @@ def _profiled_conv(op: str, words: Sequence[str]) -> Command:
     if not forms:
         raise ValueError(f"{op} has {len(words)} arguments; expected {_expected(op)}")
     head, end = max(forms, key=lambda form: (len(words) - sum(form)) % 6 == 5)
-    case, (verify, init, log, time) = parse_tail(words[head : len(words) - end]), words[head - 4 : head]
-    types, layouts, rank = _CONV_TYPES[direction], _LAYOUTS[direction != WEIGHT :], len(case.input)
-    named = layouts[int(one_of("layout", words[1], range(len(layouts))))]
-    case = replace(case, layouts=tuple(named.replace("HW", "DHW"[-rank:]).replace("YX", "ZYX"[-rank:]).split()))
-    return Command(
-        _typed(case, types[int(one_of("type", words[0], range(len(types))))]),
-        direction,
-        int(one_of("verify", verify, range(3))),
-        _conv_fills(_natural("init", init), direction),
-        50 * bool(whole("time", time)),
-        log=bool(whole("log", log)),
-        splits=_splits(words[-1]) if end else (),
-        only_lists=only_lists,
-    )
+    case = _described(parse_tail(words[head : len(words) - end]), _CONVS[op], words[0], words[1])
+    verify, init, log, time = words[head - 4 : head]
+    command = _command(case, direction, (verify, "2", "0", time) if op.endswith("_tile") else (verify, init, log, time))
+    return replace(command, splits=_splits(words[-1], op) if end else (), lists="--instances" if lists else None)
+
+
+def _conv_with_op(op: str, words: Sequence[str]) -> Command:
+    if not is_tail(words[7:]):
+        raise ValueError(f"{op} has {len(words)} arguments; expected {_expected(op)}")
+    case = _described(parse_tail(words[7:]), _WITH_OP[op], words[0], words[2], words[1])
+    return _command(case, FORWARD, words[3:7], ((-5, 5), (-1, 1)) if op.endswith("outelementop") else ())
+
+
+def _ungrouped_conv(op: str, words: Sequence[str]) -> Command:
+    if len(words) != 23:
+        raise ValueError(f"{op} has {len(words)} arguments; expected {_expected(op)}")
+    formats = zip(*(standard_layouts("conv", 2, last) for last in (False, True)), strict=True)
+    layouts = tuple(_picked("a layout", word, both) for word, both in zip(words[1:4], formats, strict=True))
+    case = replace(parse_tail(["2", *words[8:]]), layouts=layouts, epilogue=_UNGROUPED[op])
+    case = _typed(case, _picked("type", words[0], ("fp32", "fp16")))
+    return _command(case, FORWARD, words[4:8], ((0, 1), (-0.5, 0.5), (0, 1)))
 
 
 def _example_conv(op: str, words: Sequence[str]) -> Command:
@@ -247,7 +334,23 @@ def _example_pool(words: Sequence[str]) -> Command:
     )
 
 
+def _conv(op: str, words: Sequence[str]) -> Command:
+    if op in _UNGROUPED:
+        return _ungrouped_conv(op, words)
+    if op in _WITH_OP and (op not in _CONVS or list(words[1:3]) == ["0", "1"]):  # which as an index would be refused
+        return _conv_with_op(op, words)
+    return (_profiled_conv if op in _CONVS else _example_conv)(op, words)
+
+
 def parse(op: str, words: Sequence[str]) -> Command:
     if one_of("the operation", op, OPERATIONS) == "pool2d_fwd":
         return _example_pool(words)
-    return (_profiled_conv if op in _CONVS else _profiled_pool if op in _POOLS else _example_conv)(op, words)
+    if op in _POOLS:
+        return _profiled_pool(op, words)
+    positional, instance = [word for word in words if word != "--list-instances"], None
+    while "--instance" in positional:
+        at = positional.index("--instance")
+        instance = _natural("--instance", "".join(positional[at + 1 : at + 2]))
+        del positional[at : at + 2]
+    command = replace(_conv(op, positional), instance=instance, operation=op)
+    return replace(command, lists="--list-instances", verify=0) if "--list-instances" in words else command

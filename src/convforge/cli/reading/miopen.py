@@ -6,18 +6,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..cases import DIRECTIONS, Case, joined, standard_layouts
+from ..cases import DIRECTIONS, Case, Link, joined, standard_layouts
 from . import miopen_flags, words
 from .miopen_flags import Flag, Flags
 
 _SUFFIXES = {"": "fp32", "fp16": "fp16", "bfp16": "bf16", "int8": "int8", "fp8": "fp8", "bfp8": "bf8"}
 BASES = {
     kind + suffix: (kind, dtype)
-    for kind, count in (("conv", 6), ("pool", 3), ("tensorop", 3))
+    for kind, count in (("conv", 6), ("pool", 3), ("tensorop", 3), ("CBAInfer", 4), ("CAInfer", 4))
     for suffix, dtype in list(_SUFFIXES.items())[:count]
 }
 _CASTS = ("-1", "fp32", "fp16", "bf16", "fp8", "bf8")
 _OPERATORS = ("set", "scale", "add", "mul", "min", "max")
+# By fusion mode: convolution, bias, batch norm and activation.
+_FUSIONS = ("CBNA", "CNA", "NA", "CN", "CBA", "CA", "CB")
+_ACTIVATIONS = ("", "sigmoid", "tanh", "relu", "softplus", "abs", "power", "clamp", "leaky_relu", "elu", "clamp")
+_EPSILON = 1e-6
+# The first flag that MIOpen logs, and one that it logs after all the sizes.
+_LOGGED_FLAGS = {"conv": ("-n", "forw"), "pool": ("-M", "forw"), "tensorop": ("-A", "tensor_op")}
 
 
 class Command(NamedTuple):
@@ -28,9 +34,11 @@ class Command(NamedTuple):
 
 def table(base: str, arguments: Sequence[str]) -> tuple[Flag, ...]:
     kind = BASES[words.one_of("the operation", base, BASES)][0]
-    return {"conv": miopen_flags.CONV, "tensorop": miopen_flags.TENSOR_OP}.get(kind) or miopen_flags.pool_table(
-        arguments
-    )
+    if kind == "pool":
+        return miopen_flags.pool_table(arguments)
+    if kind == "CAInfer":
+        return tuple(f._replace(default="5") if f.long == "fusion_mode" else f for f in miopen_flags.FUSION)
+    return {"conv": miopen_flags.CONV, "tensorop": miopen_flags.TENSOR_OP, "CBAInfer": miopen_flags.FUSION}[kind]
 
 
 def usage(base: str, arguments: Sequence[str]) -> str:
@@ -51,38 +59,36 @@ def _letters(name: str, text: str, rank: int) -> str:
     return text.upper()
 
 
-def _conv_layouts(flags: Flags, rank: int, transposed: bool) -> tuple[str, ...]:
-    """MIOpen names the axes of all three tensors as those of an image."""
-    if (flags.whole("tensor_vect"), flags.whole("vector_length")) != (0, 1):
-        raise ValueError("--tensor_vect and --vector_length split the channels over two axes; no layout here does")
+def _layer(dtype: str, flags: Flags, rank: int, transposed: bool) -> Case:
+    """What plain and fused convolutions share. MIOpen names the axes of all three tensors as those of an image."""
+    size, taps, stride, dilation, pad = (
+        flags.per_axis(n, rank) for n in ("in", "fil", "conv_stride", "dilation", "pad")
+    )
+    if flags["pad_mode"] in ("same", "valid") and not transposed and {1} in (set(dilation), set(taps)):
+        pad = tuple(total // 2 * (flags["pad_mode"] == "same") for total in _same_padding(size, taps, stride))
     x, w, y = (
         _letters(f"--{name}", flags[name] or "NC" + "DHW"[-rank:], rank)
         for name in ("in_layout", "fil_layout", "out_layout")
     )
-    return x, w.translate(str.maketrans("NCDHW", "CKZYX" if transposed else "KCZYX")), y.replace("C", "K")
+    layouts = x, w.translate(str.maketrans("NCDHW", "CKZYX" if transposed else "KCZYX")), y.replace("C", "K")
+    n, c, k, groups = map(flags.whole, ("batchsize", "in_channels", "out_channels", "group_count"))
+    return Case("", "", dtype, n, c, k, max(groups, 1), size, taps, stride, dilation, pad, pad, layouts=layouts)
 
 
 def _conv(dtype: str, flags: Flags, logged: bool) -> tuple[Case, tuple[str, ...]]:
     rank, transposed = int(flags.choice("spatial_dim", (2, 3))), flags.choice("mode", ("conv", "trans")) == "trans"
-    size, taps, stride, dilation, pad = (
-        flags.per_axis(n, rank) for n in ("in", "fil", "conv_stride", "dilation", "pad")
-    )
-    mode = flags.choice("pad_mode", ("default", "same", "valid"))
-    if mode != "default" and not transposed and {1} in (set(dilation), set(taps)):
-        pad = tuple(total // 2 * (mode == "same") for total in _same_padding(size, taps, stride))
-    groups, casts = (
-        max(flags.whole("group_count"), 1),
-        [flags.choice(f"{t}_cast_type", _CASTS) for t in ("in", "wei", "out")],
-    )
+    flags.choice("pad_mode", ("default", "same", "valid"))
+    if (flags.whole("tensor_vect"), flags.whole("vector_length")) != (0, 1):
+        raise ValueError("--tensor_vect and --vector_length split the channels over two axes; no layout here does")
+    layer = _layer(dtype, flags, rank, transposed)
+    casts = [flags.choice(f"{tensor}_cast_type", _CASTS) for tensor in ("in", "wei", "out")]
     if dtype == "int8" and set(casts) != {"-1"}:
         raise ValueError("a cast type is given; expected none for int8")
     precision = {"-1": None, "0": "tf32", "1": "ieee"}[flags.choice("math_type", (-1, 0, 1))]
-    n, c, k = map(flags.whole, ("batchsize", "in_channels", "out_channels"))
-    k *= groups if logged and transposed else 1
     case = replace(
-        Case("", "", dtype, n, c, k, groups, size, taps, stride, dilation, pad, pad),
+        layer,
         op="conv_transpose" if transposed else "conv",
-        layouts=_conv_layouts(flags, rank, transposed),
+        k=layer.k * (layer.groups if logged and transposed else 1),
         output_padding=flags.per_axis("trans_output_pad", rank) if transposed else None,
         bias=(bool(flags["bias"]) and flags.whole("bias") != 0) or None,
         precision=precision if dtype == "fp32" else None,
@@ -152,17 +158,64 @@ def _pool(dtype: str, flags: Flags, logged: bool) -> tuple[Case, tuple[str, ...]
     return case if old else _placed(case, flags), directions
 
 
+def _tensor(dtype: str, flags: Flags, size: tuple[int, ...]) -> Case:
+    n, c, ones, zeros = flags.whole("batchsize"), flags.whole("in_channels"), (1,) * len(size), (0,) * len(size)
+    layouts = standard_layouts("tensor_op", len(size), last=False)
+    return Case("", "", dtype, n, c, c, 1, size, ones, ones, ones, zeros, zeros, "tensor_op", layouts)
+
+
 def _tensor_op(dtype: str, flags: Flags, logged: bool) -> tuple[Case, tuple[str, ...]]:
     operator = _OPERATORS[int(flags.choice("tensor_op", range(len(_OPERATORS))))]
-    n, c, ones = flags.whole("batchsize"), flags.whole("in_channels"), (1, 1)
-    scales = ("tensor_val" if operator in ("set", "scale") else "alpha1", "alpha2", "beta")
-    case = Case("", "", dtype, n, c, c, 1, flags.per_axis("in", 2), ones, ones, ones, (0, 0), (0, 0), "tensor_op")
-    return replace(case, layouts=("NCHW",), operator=operator, scales=tuple(map(flags.real, scales))), DIRECTIONS[:1]
+    scales = tuple(map(flags.real, ("tensor_val" if operator in ("set", "scale") else "alpha1", "alpha2", "beta")))
+    return replace(_tensor(dtype, flags, flags.per_axis("in", 2)), operator=operator, scales=scales), DIRECTIONS[:1]
+
+
+def fusion_steps(flags: Flags) -> str:
+    return _FUSIONS[int(flags.choice("fusion_mode", range(len(_FUSIONS))))]
+
+
+def _activation(flags: Flags, mode: int) -> list[Link]:
+    alpha, beta, gamma = map(flags.real, ("alpha", "beta", "gamma"))
+    numbers = {2: (alpha, beta), 6: (alpha, beta, gamma), 7: (0, alpha), 8: (alpha,), 9: (alpha,), 10: (alpha, beta)}
+    return [Link(_ACTIVATIONS[mode], numbers.get(mode, ()))] * (mode > 0)
+
+
+def _fusion(dtype: str, flags: Flags, logged: bool) -> tuple[Case, tuple[str, ...]]:
+    steps, rank = fusion_steps(flags), 3 if flags.whole("spatial_dim") == 3 else 2
+    norm, activation = "bnMode", int(flags.choice("activMode", range(len(_ACTIVATIONS))))
+    if "C" in steps:
+        case = _layer(dtype, flags, rank, False)
+    elif logged or flags["in_layout"].isdigit():  # there -m is the norm's mode, and -D the depth
+        depth = (flags.whole("dot_graph"),) if flags["dot_graph"] else ()
+        case, norm, activation = _tensor(dtype, flags, depth + flags.per_axis("in", 2)), "activMode", 3
+    else:
+        case = _tensor(dtype, flags, flags.per_axis("in", rank))
+        case = replace(case, layouts=(_letters("--in_layout", flags["in_layout"] or "NC" + "DHW"[-rank:], rank),))
+    name = ("batch_norm_per_pixel", "batch_norm")[int(flags.choice(norm, (0, 1)))]
+    links = [Link("bias")] * ("B" in steps) + [Link(name, (_EPSILON,))] * ("N" in steps)
+    links += _activation(flags, activation) if "A" in steps else []
+    if logged and dtype == "fp16" and (steps == "NA" or "-F" in flags.spelled):  # these lines give bf16 that suffix
+        case = replace(case, dtype="bf16")
+    return replace(case, epilogue=tuple(links) or None), DIRECTIONS[:1]
+
+
+def _require_whole(kind: str, flags: Flags) -> None:
+    """A line that starts as MIOpen's logs do must end as they do."""
+    first, last = _LOGGED_FLAGS.get(kind, ("", ""))
+    if not first:
+        first, last = (
+            "-J" if "-J" in flags.spelled else "-F",
+            "activMode" if flags["fusion_mode"] == "2" else "group_count",
+        )
+    if flags.spelled[:1] == [first] and last not in flags.given:
+        raise ValueError(f"it is cut short; expected --{last}, which MIOpen always logs")
 
 
 def parse(base: str, arguments: Sequence[str], logged: bool = False) -> Command:
-    """A line that MIOpen has `logged` differs from a typed one in two details."""
+    """A line that MIOpen has `logged` differs from a typed one in a few details."""
     flags = Flags(table(base, arguments), arguments)
     kind, dtype = BASES[base]
-    case, directions = {"conv": _conv, "pool": _pool, "tensorop": _tensor_op}[kind](dtype, flags, logged)
+    if logged:
+        _require_whole(kind, flags)
+    case, directions = {"conv": _conv, "pool": _pool, "tensorop": _tensor_op}.get(kind, _fusion)(dtype, flags, logged)
     return Command(case.checked(), directions, flags)

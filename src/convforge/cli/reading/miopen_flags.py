@@ -36,9 +36,17 @@ TENSOR_OP = _table(
     f"""{_COMMON}, forw F 1, batchsize n 64, in_channels c 3, in_h H 32, in_w W 32, tensor_op o 0,
     alpha1 A 1, alpha2 B 1, beta G 0, tensor_val v 1"""
 )
+# The fusion's mode was -F until 2024, and is -J since.
+FUSION = _table(
+    """iter i 1, verify V 1, time t 0, wall w 0, fusion_mode J 0, fusion_mode F 0, activMode m 3, alpha A 1, beta B 0,
+    gamma G 1, bnMode M 0, spatial_dim _ 2, batchsize n 32, in_channels c 3, out_channels k 32, group_count g 1,
+    in_d ! 1, in_h H 32, in_w W 32, fil_d @ 3, fil_h y 3, fil_w x 3, pad_d $ 0, pad_h p 0, pad_w q 0,
+    conv_stride_d # 1, conv_stride_h u 1, conv_stride_w v 1, dilation_d ^ 1, dilation_h l 1, dilation_w j 1,
+    pad_mode z conv, pad_val r 0, dot_graph D, in_layout I, fil_layout f, out_layout O"""
+)
 HELP = ("-h", "--help", "-?")
 # These steer only MIOpen's own workings, or nothing even there.
-INERT = ("pad_val", "printconv", "print", "verification_cache", "gpualloc", "tuning_policy")
+INERT = ("pad_val", "printconv", "print", "verification_cache", "gpualloc", "tuning_policy", "dot_graph")
 
 
 def pool_table(arguments: Sequence[str]) -> tuple[Flag, ...]:
@@ -52,6 +60,7 @@ class Flags:
     def __init__(self, table: Sequence[Flag], arguments: Sequence[str]) -> None:
         spellings = {f"--{flag.long}": flag.long for flag in table} | {f"-{flag.short}": flag.long for flag in table}
         self.given: dict[str, str] = {}
+        self.spelled = list(arguments[::2])
         for i in range(0, len(arguments), 2):
             if arguments[i] not in spellings:
                 raise ValueError(

@@ -73,7 +73,7 @@ class Spec(NamedTuple):
         else:
             options = (Options if isinstance(operation, Operation) else PoolOptions)(*self.options)
             options = options._replace(order=self.order or options.order)
-        epilogue = self.script and Fusion(self.script, ())
+        epilogue = Fusion(self.script, ()) if self.script else None
         fusions = (None, None, epilogue) if isinstance(operation, Operation) else (None, epilogue)
         return Request(operation, (), fusions, options, self.precision, self.types, None)
 
