@@ -16,7 +16,7 @@ from convforge.cli.epilogues import Epilogue
 from convforge.cli.layers import Layer
 from convforge.cli.reading.listing import read_cases
 from convforge.kernels.family import Offer
-from convforge.planning.choice import survey
+from convforge.planning.survey import survey
 from convforge.runtime.device import H100
 from convforge.runtime.timing import Timed, seconds
 

@@ -20,7 +20,8 @@ import convforge as cf
 from convforge.cli.selftest.cases import KINDS, kind_of
 from convforge.cli.selftest.convolutions import CALLS
 from convforge.cli.selftest.pools import CALLS as POOL_CALLS
-from convforge.kernels import usable
+from convforge.fusion.script import Script
+from convforge.kernels import switched_off, usable
 from convforge.planning.program import program_for
 from convforge.runtime import compiler, cuda
 from convforge.runtime import device as devices
@@ -104,6 +105,7 @@ def variety(target, family):
     calls, device = ("conv", "conv_backward_data", "conv_backward_weight"), getattr(devices, target)
     cases = [(call, rank, types[rank % 2]) for call in calls for rank in (1, 2, 3)]
     cases += [(calls[i % (2 if family == "hopper" else 3)], 2, dtype) for i, dtype in enumerate(types[2:])]
+    cases += [(calls[2], 2, torch.float32)] * (family == "hopper")
     for i, (call, rank, dtype) in enumerate(cases):
         if dtype == torch.float64 and family == "hopper":
             continue
@@ -115,6 +117,16 @@ def variety(target, family):
             options["out_dtype"] = dtype
         compiled(program(layer(call, rank, dtype, **options), device, family))
     print(compiler.compiled_count())
+
+
+def moments():
+    """A result that leaves through TMA, and then its moments, as the back end asks for them."""
+    script = Script(0, (("add.Tensor", torch.float32, ((0,), 1.0), ()),), ((0, None), (1, (0, 2, 3))), (1,))
+    first = [torch.empty(shape, dtype=torch.float16, device="meta") for shape in ((4, 64, 12, 12), (64, 64, 1, 1))]
+    for family, factors in (("hopper", (last(4, 64, 12, 12), last(64, 64, 3, 3))), ("swapped", first)):
+        plan = cf.plan(cf.conv, *factors, epilogue=script, out_dtype=torch.float16)
+        compiled(chosen := program(plan, devices.H100, family))
+        print(chosen.kernel)
 
 
 def primitives(target):
@@ -143,6 +155,7 @@ def special_layers(target):
         {"k": 3, "stride": 1},
         {"c": 3, "taps": 12, "stride": 12, "padding": 0},
         {"taps": 1, "stride": 1, "padding": 0, "first": True},
+        {"taps": 1, "stride": 1, "padding": 0, "c": 36, "k": 36},
     )
     for call in ("conv", "conv_backward_data", "conv_backward_weight"):
         for options in layers:
@@ -175,9 +188,7 @@ def image_sizes():
 
 def narrow_groups():
     """Without the tiles that read a box once, the wider ones are estimated to gain nothing by merging."""
-    from convforge.runtime.gluon import CAN_WIDEN
-
-    for width in (3, 5, 7) if CAN_WIDEN else (3,):
+    for width in (3, 5, 7):
         plan = layer("conv_backward_weight", 2, torch.float16, 32 * width, 32 * width, groups=32, stride=1)
         compiled(chosen := program(plan, devices.H100))
         print(chosen.kernel.partition("_")[0])
@@ -202,7 +213,7 @@ def selftest_kinds():
     programs = [kind_of(0, number, devices.H100).program() for number in range(KINDS)]
     print(len({compiler.identity(step, devices.H100) for program in programs for step in program.steps}))
     found = {program.kernel.partition("_")[0] for program in programs}
-    print(*set(usable(devices.H100)) - found)
+    print(*{*usable(devices.H100), "patches", "folded", "merged", "unrolled", "swapped"} - found)
 
 
 def large_layers():
@@ -225,11 +236,12 @@ def one_layer():
 
 def without_gluon(cause):
     if cause == "unknown":
-        triton.__version__ = "99.0.0"
+        triton.__version__, compiler.RELEASE = "99.0.0", "99.0"
     else:
         sys.modules["triton.experimental.gluon.language._semantic"] = None
     for call in ("conv", "conv_backward_data", "conv_backward_weight"):
         print(program(layer(call, 2, torch.float16), devices.H100).kernel)
+    assert "the Hopper kernels need" in switched_off(devices.H100)[0]
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import random
 
 import convforge as cf
 from convforge.cli.selftest import convolutions, fusions, pools
+from convforge.cli.selftest.convolutions import CALLS
 from convforge.cli.selftest.samples import Dice
 
 
@@ -24,3 +25,16 @@ def hooks(sample, seed):
 def assert_exact(actual, expected):
     for got, wanted in zip(*((r if isinstance(r, tuple) else (r,)) for r in (actual, expected)), strict=True):
         cf.check(got, wanted.to(got.dtype), rtol=0, atol=0)
+
+
+def run_some_candidate(problem, family, seed, **more):
+    kernel = random.Random(seed).choice(problem.accepted(family, **more))
+    assert_exact(problem.plan(kernel=kernel, **more)(), problem.reference(**more))
+
+
+def accepted_by(family, seed, device, **more):
+    for attempt in range(100):
+        problem = draw(seed * 100 + attempt, device, CALLS[seed % 4], **more)
+        if problem.accepted(family):
+            return problem
+    raise AssertionError(f"{family} refused a hundred problems in a row")

@@ -30,6 +30,10 @@ def test_hopper_compiles_every_rank_type_and_hook():
     assert int(offline("variety", "H100", "hopper")) >= 12
 
 
+def test_hopper_compiles_the_moments_that_follow_a_result():
+    assert offline("moments").count("hopper_") == 2
+
+
 @pytest.mark.parametrize("target", ["A100", "MI300X"])
 @pytest.mark.parametrize("family", ["portable", "naive"])
 def test_portable_and_naive_compile(target, family):

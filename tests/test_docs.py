@@ -12,7 +12,7 @@ from torch._dynamo.backends import registry
 
 import convforge as cf
 from convforge.cli.selftest.samples import TYPES, Sample, integers
-from convforge.planning import choice
+from convforge.planning import survey
 from convforge.planning.program import program_for
 
 ROOT = Path(__file__).parents[1]
@@ -53,7 +53,7 @@ def test_the_sample_list_is_read(command):
 
 def test_the_new_family_is_exact_with_any_fusion(device, tmp_path, monkeypatch):
     offers = run_python("adding-a-family", tmp_path)["offers"]
-    monkeypatch.setattr(choice, "families", lambda kind, device: (offers,))
+    monkeypatch.setattr(survey, "families", lambda kind, device: (offers,))
     for seed, dtype in enumerate(TYPES):
         args = (integers((2, 2, 150), dtype, device), integers((6, 1, 4), dtype, device))
         sample = Sample("conv", args, {"padding": [(3, 1)], "groups": 2})

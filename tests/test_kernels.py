@@ -6,12 +6,11 @@ import sys
 
 import pytest
 import torch
-import triton
-from problems import assert_exact, draw, hooks
+from problems import accepted_by, assert_exact, draw, hooks, run_some_candidate
 
 import convforge as cf
 from convforge.cli.selftest.cases import HALO, WIDE
-from convforge.cli.selftest.convolutions import CALLS, long_window, one_tap, patches, plain_window
+from convforge.cli.selftest.convolutions import CALLS, long_stride, long_window, one_tap
 from convforge.cli.selftest.samples import Sample, integers, last, scattered
 from convforge.kernels.common import sums
 from convforge.problem.dtypes import FP8
@@ -19,16 +18,9 @@ from convforge.problem.dtypes import FP8
 HOPPER_TYPES = (torch.float16, torch.float16, torch.bfloat16, torch.bfloat16, torch.float32, torch.int8, *FP8)
 
 
-def run_some_candidate(problem, family, seed, **more):
-    kernel = random.Random(seed).choice(problem.accepted(family, **more))
-    assert_exact(problem.plan(kernel=kernel, **more)(), problem.reference(**more))
-
-
 def hopper_problem(seed, ending="", channels=WIDE, calls=CALLS, **more):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    if ending and not triton.__version__.startswith("3.6"):
-        pytest.skip("halos need Triton 3.6")
     call = calls[seed % len(calls)]
     dtype = HOPPER_TYPES[seed // 4 % (4 if call == "conv_backward_weight" else 8)]
     for attempt in range(100):
@@ -61,14 +53,6 @@ def test_direct_takes_a_long_filter_in_chunks(seed, device):
     run_some_candidate(problem, "direct", seed)
 
 
-def accepted_by(family, seed, device, **more):
-    for attempt in range(100):
-        problem = draw(seed * 100 + attempt, device, CALLS[seed % 4], **more)
-        if problem.accepted(family):
-            return problem
-    raise AssertionError(f"{family} refused a hundred problems in a row")
-
-
 @pytest.mark.parametrize("seed", range(40))
 def test_thin(seed, device):
     problem = accepted_by("thin", seed, device, channels=(1, 3, 4, 24), groups=(1, 1, 2))
@@ -93,21 +77,6 @@ def test_planar(seed, device):
     run_some_candidate(problem, "planar", seed, **more)
 
 
-@pytest.mark.parametrize("seed", range(32))
-def test_patches(seed, device):
-    problem = accepted_by("patches", seed, device, channels=(1, 3, 16), groups=(1,), window=patches, tiled=True)
-    run_some_candidate(problem, "patches", seed, **hooks(problem, seed) if seed >= 16 else {})
-
-
-@pytest.mark.parametrize("seed", [seed for seed in range(48) if CALLS[seed % 4] != "conv_backward_weight"])
-def test_folded_and_nan_stays_in_its_windows(seed, device):
-    problem = accepted_by("folded", seed, device, channels=(1, 3, 4, 16), groups=(1,), window=plain_window)
-    image = problem.args[0]
-    if image.dtype in (torch.float16, torch.bfloat16, torch.float32) and seed < 16 and image.numel() < 2000:
-        image[tuple(size // 2 for size in image.shape)] = torch.nan
-    run_some_candidate(problem, "folded", seed, **hooks(problem, seed) if seed >= 32 else {})
-
-
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_naive_with_groups_outermost(call, rank, device):
@@ -126,6 +95,33 @@ def test_cpu(seed, cpu):
 @pytest.mark.parametrize("seed", range(96))
 def test_hopper(seed):
     run_some_candidate(hopper_problem(seed), "hopper", seed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(32))
+def test_hopper_takes_any_stride(seed):
+    run_some_candidate(hopper_problem(seed, channels=(8, 40, 64), window=long_stride), "hopper", seed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(16))
+def test_hopper_reads_and_writes_groups_that_lie_outermost(seed):
+    call, image = CALLS[seed % 4], "HW"[seed // 8 :]
+    weight = ("GC{}K" if call == "conv_transpose" else "GK{}C").format("YX"[seed // 8 :])
+    layouts, dtype = (f"GN{image}C", weight, f"GN{image}K"), (torch.float16, torch.float32)[seed // 4 % 2]
+    problem = draw(seed, "cuda", call, dtype, len(image), (24, 64, 136), layouts=layouts, groups=(2, 3))
+    problem = problem.given(precision="tf32", **{"padding_mode": "zeros"} if call == "conv" else {})
+    run_some_candidate(problem, "hopper", seed)
+    if dtype == torch.float16 and call == "conv_backward_weight":
+        assert "repack" not in problem.plan(kernel="hopper").steps
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(32))
+def test_hopper_transposes_tf32_for_backward_weight_and_keeps_nan_to_its_taps(seed):
+    problem = draw(seed, "cuda", "conv_backward_weight", torch.float32, channels=WIDE, spoilt=seed % 2 == 1)
+    problem = problem.given(precision="tf32")
+    run_some_candidate(problem, "hopper" if problem.accepted("hopper") else "portable", seed)
 
 
 @pytest.mark.gpu

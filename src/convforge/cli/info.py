@@ -32,6 +32,7 @@ def show(device: torch.device) -> None:
     facts |= {"convforge": f"{__version__}, kernels of version {kernels.VERSION}", "Python": platform.python_version()}
     facts |= {"PyTorch": torch.__version__, "Triton": _version("triton")}
     facts["Kernel families"] = ", ".join(kernels.usable(found))
+    facts["Switched off"] = "; ".join(kernels.switched_off(found)) or "nothing"
     entries = [path.stem == str(kernels.VERSION) for path in store.shelf(found).glob("*/*.json")]
     facts["Tuning store"] = f"{store.folder()}, {sum(entries)} entries for this device, {entries.count(False)} stale"
     facts["Compiled kernels"] = _compiled_kernels(found)

@@ -26,6 +26,15 @@ def usable(device: Device) -> list[str]:
     return [name for name in names if name != "hopper" or not gluon_fault(device)]
 
 
+def switched_off(device: Device) -> list[str]:
+    """Why kernels that suit the device cannot run on it."""
+    if not device.hopper:
+        return []
+    from ..runtime.compiler import gluon_fault
+
+    return [fault] if (fault := gluon_fault(device)) else []
+
+
 def families(kind: type, device: Device) -> tuple[Family, ...]:
     """Imports are late because the CPU back end must work without Triton."""
     table: dict[type, tuple[Family, ...]]
@@ -38,21 +47,22 @@ def families(kind: type, device: Device) -> tuple[Family, ...]:
             ElementwiseProblem: (cpu.elementwise_offers,),
         }
     else:
-        from . import direct, folded, hopper, naive, patches, planar, pool, portable, thin
+        from . import direct, hopper, naive, planar, pool, portable, thin
         from .common import elementwise
 
         table = {
-            ConvProblem: (
-                hopper.offers,
-                direct.offers,
-                thin.offers,
-                planar.offers,
-                patches.offers,
-                folded.offers,
-                portable.offers,
-                naive.offers,
-            ),
+            ConvProblem: (hopper.offers, direct.offers, thin.offers, planar.offers, portable.offers, naive.offers),
             PoolProblem: (pool.offers,),
             ElementwiseProblem: (elementwise.offers,),
         }
     return table[kind]
+
+
+def inner_families(problem: ConvProblem, device: Device) -> tuple[Family, ...]:
+    """For a rewrite's inner problem. Only the general kernels keep NaN within one of several merged groups, and the
+    naive one checks the others, so it takes every problem as given."""
+    from . import hopper, naive, portable
+
+    if problem.blocks:
+        return hopper.offers, portable.offers
+    return tuple(family for family in families(ConvProblem, device) if family is not naive.offers)

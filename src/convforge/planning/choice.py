@@ -4,20 +4,18 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ..kernels import families
 from ..kernels.family import Offer, Refusal
 from ..problem import Problem
 from ..problem.conv import ConvProblem
 from ..problem.geometry import Direction
-from ..runtime.device import Device
-
-
-def survey(problem: Problem, device: Device) -> tuple[Offer | Refusal, ...]:
-    return tuple(reply for family in families(type(problem), device) for reply in family(problem, device))
 
 
 def _family(name: str) -> str:
     return name.partition("_")[0]
+
+
+def _route(offer: Offer) -> tuple[str, str]:
+    return _family(offer.name), offer.inner
 
 
 def _cheapest(offers: Sequence[Offer]) -> Offer:
@@ -25,11 +23,11 @@ def _cheapest(offers: Sequence[Offer]) -> Offer:
 
     However many image sizes a layer meets, it therefore compiles a handful of kernels.
     """
-    family = _family(min(offers, key=lambda offer: offer.rate - offer.fusion_rate).name)
+    route = _route(min(offers, key=lambda offer: (offer.by_size, offer.rate - offer.fusion_rate)))
     shortlist: dict[int, Offer] = {}
-    for offer in sorted(offers, key=lambda offer: offer.rate):
-        if _family(offer.name) == family:
-            shortlist.setdefault(offer.size_class, offer)
+    for offer in sorted(offers, key=lambda offer: offer.seconds if offer.by_size else offer.rate):
+        if _route(offer) == route:
+            shortlist.setdefault(-1 if offer.by_size else offer.size_class, offer)
     return min(shortlist.values(), key=lambda offer: offer.seconds)
 
 
@@ -38,7 +36,7 @@ def preferences(replies: Sequence[Offer | Refusal]) -> Iterator[Offer]:
     offers = [reply for reply in replies if isinstance(reply, Offer)]
     while offers:
         yield (best := _cheapest(offers))
-        offers = [offer for offer in offers if _family(offer.name) != _family(best.name)]
+        offers = [offer for offer in offers if _route(offer) != _route(best)]
 
 
 def cut_as_named(problem: Problem, kernel: str | None) -> tuple[Problem, str | None]:

@@ -10,7 +10,8 @@ from ..runtime import launchers
 from ..runtime.device import Device
 from ..runtime.steps import Launch, Step
 from . import store
-from .choice import choose, cut_as_named, preferences, survey
+from .choice import choose, cut_as_named, preferences
+from .survey import survey
 
 
 @dataclass(frozen=True)

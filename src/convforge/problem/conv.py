@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -49,6 +50,9 @@ class ConvProblem:
     results: tuple[Result, ...]
     tf32: bool
     slices: int = 0  # into which backward weight must cut its sum; 0 leaves that to the family
+    # Of merged groups: the channels of `a` and of the other image in each. Sums across groups are not wanted, and a
+    # filter holds zeros there.
+    blocks: tuple[int, int] | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -110,7 +114,7 @@ class ConvProblem:
             return self.factors
         return [*self.a.tensors, *self.epilogue.operands, *self.written]
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         """Every tensor of the call, counted once."""
         return sum(t.bytes for t in (*self.factors, *self.epilogue.operands, *self.written))

@@ -33,7 +33,7 @@ class Strided:
     def bytes(self) -> int:
         """Size of the distinct elements."""
         sizes = (size if stride else min(size, 1) for size, stride in zip(self.sizes, self.strides, strict=True))
-        return math.prod(sizes) * self.dtype.itemsize
+        return min(math.prod(sizes), self.span) * self.dtype.itemsize
 
     def contiguous_along(self, axis: int) -> bool:
         return self.strides[axis] == 1 or self.sizes[axis] == 1

@@ -45,6 +45,11 @@ _TYPE_NAMES = {
 
 # Gluon is experimental and we pass its parameters ourselves, so only known releases are trusted.
 _TRITON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
+RELEASE = ".".join(triton.__version__.split(".")[:2])
+# Where a tile's addresses have no order that it can see, Triton lays its lanes along the columns; 3.6 took the rows.
+# Claiming that the rows run on restores that, in the releases that use the claim only where it is aligned too.
+# Add none without reading its loads: 3.9 derives addresses from the claim, and so would read the wrong elements.
+TAKES_LANE_HINT = RELEASE in ("3.7", "3.8")
 
 _compiled: dict[Hashable, CompiledKernel] = {}
 _lock = threading.RLock()
@@ -61,7 +66,7 @@ def _warn_once(text: str) -> None:
 
 @functools.cache
 def _triton_fault() -> str | None:
-    if ".".join(triton.__version__.split(".")[:2]) not in _TRITON_RELEASES:
+    if RELEASE not in _TRITON_RELEASES:
         return f"the Hopper kernels need Triton {', '.join(_TRITON_RELEASES)}, and this is {triton.__version__}"
     try:
         importlib.import_module(".gluon", __package__)

@@ -2,23 +2,58 @@
 
 from typing import Any
 
-import triton
+from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language._semantic import GluonCallerContext
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from .compiler import RELEASE
+
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 _reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
-CAN_WIDEN = triton.__version__.startswith("3.6")  # later releases refuse a view larger than its source
+_RELEASE = gl.constexpr(RELEASE)
 
 
 @builtin
-def widened(slab: Any, rows: Any, columns: Any, _semantic: Any = None) -> Any:
-    """The matrix that starts at a slab of shared memory, with the next ones below it or beside it."""
-    return _reinterpret(slab, slab.dtype, [rows, columns], slab.layout, _semantic=_semantic)
+def reshaped(buffer: Any, shape: Any, layout: Any, _semantic: Any = None) -> Any:
+    """The same shared memory in another shape and layout."""
+    return _reinterpret(buffer, buffer.dtype, shape, layout, _semantic=_semantic)
+
+
+def slab_multiple(in_matrix: int) -> int:
+    """What a ring's number of slabs must be a multiple of, for `widened` to make matrices of so many."""
+    return in_matrix if RELEASE == "3.8" else 1
+
+
+@gluon.constexpr_function
+def _inflated(rows: int, columns: int, times: int) -> gl.SharedLinearLayout:
+    """A slab's layout with unused bases, which Triton 3.8 counts in a view's size but not in the step of `index`."""
+    bases = [[0, 1 << i] for i in range(columns.bit_length() - 1)] + [[1 << i, 0] for i in range(rows.bit_length() - 1)]
+    return gl.SharedLinearLayout(bases + [[0, 0]] * (times.bit_length() - 1), alignment=1024)
+
+
+@gluon.jit
+def widened(
+    ring: gl.shared_memory_descriptor, slot: gl.tensor, SLABS: gl.constexpr, FIRST: gl.constexpr, SHAPE: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """The matrix that starts at the `FIRST` of a slot's `SLABS`, with the next ones below it or beside it."""
+    times: gl.constexpr = SHAPE[0] * SHAPE[1] // (ring.shape[1] * ring.shape[2])
+    if times == 1 or _RELEASE < "3.8":
+        start = ring.index(slot * SLABS + FIRST)
+    elif _RELEASE == "3.8":  # a view may no longer be larger than its source
+        layout: gl.constexpr = _inflated(ring.shape[1], ring.shape[2], times)
+        slabs = reshaped(ring, [ring.shape[0] // times, ring.shape[1], ring.shape[2]], layout)
+        start = slabs.index(slot * SLABS + FIRST)
+    else:  # a slice may be reinterpreted, but only constants say where it starts
+        own = ring.slice(0, SLABS).reinterpret()
+        for other in gl.static_range(1, ring.shape[0] // SLABS):
+            if slot == other:
+                own = ring.slice(other * SLABS, SLABS).reinterpret()
+        start = own.slice(FIRST, times)
+    return reshaped(start, SHAPE, ring.layout)
 
 
 @builtin

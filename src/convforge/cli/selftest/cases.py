@@ -12,7 +12,7 @@ from ...planning.program import Program, program_for
 from ...problem import Problem, dtypes
 from ...runtime.device import Device
 from . import convolutions, pools, tensors
-from .convolutions import long_window, one_tap, patches, plain_window
+from .convolutions import long_stride, long_window, one_tap, patches, plain_window
 from .fusions import FUSIONS
 from .samples import ARRANGEMENTS, TYPES, Dice, Sample
 
@@ -65,6 +65,7 @@ _SOURCES: tuple[tuple[str, Draw], ...] = (
     ("hopper", _convolution(channels=WIDE, call="conv_backward_weight")),
     ("hopper", _convolution(channels=WIDE, window=one_tap, tiled=True)),
     ("hopper", _convolution(channels=(2, 4, 6, 8, 24), groups=(4, 8, 24))),
+    ("hopper", _convolution(channels=(3, 8, 40, 64), groups=(1, 1, 2), window=long_stride)),
     ("_halo", _convolution(channels=HALO, window=plain_window)),
     ("direct", _convolution(channels=(1, 1, 1, 1, 2, 3), groups=(2, 4, 8, 12))),
     ("direct", _convolution(channels=(1,), groups=(3, 4, 16), window=long_window)),
@@ -72,6 +73,11 @@ _SOURCES: tuple[tuple[str, Draw], ...] = (
     ("planar", _convolution(channels=(3, 24, 72), arrangement="first", window=one_tap, tiled=True)),
     ("patches", _convolution(channels=(1, 3, 16), groups=(1,), window=patches, tiled=True)),
     ("folded", _convolution(channels=(1, 3, 4, 16), groups=(1,), window=plain_window)),
+    ("merged", _convolution(channels=(3, 10, 19, 36), groups=(1,), arrangement="last", window=one_tap, tiled=True)),
+    ("unrolled", _convolution(channels=(1, 3, 4, 7), groups=(1,), window=plain_window)),
+    ("unrolled", _convolution(channels=(1, 3, 24), groups=(1,), window=long_stride)),
+    ("swapped", _convolution(channels=(3, 24, 72, 160), groups=(1,), arrangement="first", window=one_tap, tiled=True)),
+    ("_split", _convolution(channels=(128, 256), groups=(1,), large=False)),
     *[("portable", _NARROW)] * 2,
     ("naive", _convolution(channels=(1, 2, 3), large=False)),
     *[("pool_patch", _pool(False))] * 2,

@@ -31,6 +31,13 @@ def long_window(rng: Random, rank: int) -> list[list[int]]:
     return [[*taps[:-1], rng.choice((13, 33, 37, 48))], strides, dilations]
 
 
+def long_stride(rng: Random, rank: int) -> list[list[int]]:
+    taps, strides, _ = plain_window(rng, rank)
+    long = rng.choice((rank - 1, rank - 1, 0))
+    taps[long], strides[long] = rng.choice(((7, 9), (16, 16), (21, 10), (48, 12), (64, 32)))
+    return [taps, strides, [1] * rank]
+
+
 def one_tap(rng: Random, rank: int) -> list[list[int]]:
     return [[1] * rank] * 3
 

@@ -20,6 +20,7 @@ class View(NamedTuple):
     strides: Any  # None along an axis that is broadcast
     dtype: tl.constexpr  # what the bits mean, which the pointer's type may not say
     wide: tl.constexpr  # offsets need 64 bits
+    lean: tl.constexpr  # whether to draw Triton's lanes along the rows; see `compiler.TAKES_LANE_HINT`
 
 
 class Hook(NamedTuple):
@@ -34,7 +35,9 @@ class Target(NamedTuple):
     view: View
     fold_rows: tl.constexpr
     fold_columns: tl.constexpr
-    planes: Any  # for moments, elements from a tile's count to its mean, and on to its centred squares; else None
+    # For moments, the offsets from a tile's count to its mean and to its centred squares; else None. They are a tuple
+    # since, beside a bare value, Triton 3.6 forgets the constants above whenever a None comes before the target.
+    planes: Any
 
 
 class Divisor(NamedTuple):
@@ -111,28 +114,36 @@ def _is_column(shape: Any) -> bool:
     return len(shape) == 2 and shape[0] == 1 and shape[1] != 1
 
 
+@triton.constexpr_function
+def _is_row(shape: Any) -> bool:
+    return len(shape) == 2 and shape[0] != 1 and shape[1] == 1
+
+
 @triton.jit
-def _advance(pointer: tl.tensor, strides: tl.tuple, wide: tl.constexpr, index: tl.tuple, inside: tl.tuple) -> tl.tuple:
+def _advance(pointer: tl.tensor, view: View, wide: tl.constexpr, index: tl.tuple, inside: tl.tuple) -> tl.tuple:
     """Rows and columns are gathered apart, so that only the last addition is as large as the tile."""
     rows, columns, row_mask, column_mask = 0, 0, True, True
     for i in tl.static_range(len(index)):
-        if strides[i] is not None:
-            offset = (index[i].to(tl.int64) if wide else index[i]) * strides[i]
+        if view.strides[i] is not None:
+            offset = (index[i].to(tl.int64) if wide else index[i]) * view.strides[i]
             if _is_column(index[i].shape):
                 columns, column_mask = columns + offset, column_mask & inside[i]
             else:
                 rows, row_mask = rows + offset, row_mask & inside[i]
-    return pointer + rows + columns, row_mask & column_mask
+    pointer += rows
+    if view.lean and _is_row(pointer.shape):
+        pointer = tl.max_contiguous(pointer, [2, 1])
+    return pointer + columns, row_mask & column_mask
 
 
 @triton.jit
 def address(view: View, index: tl.tuple, inside: tl.tuple) -> tl.tuple:
     """`index` may be the sum of a pair of indices. Constants in the second become immediate operands."""
     if isinstance(index[0], tl.tensor):
-        pointer, mask = _advance(view.pointer, view.strides, view.wide, index, inside)
+        pointer, mask = _advance(view.pointer, view, view.wide, index, inside)
     else:  # a 32-bit sum could wrap, so the compiler would not take it apart
-        origin = _advance(view.pointer, view.strides, view.wide, index[0], inside)[0]
-        pointer, mask = _advance(origin, view.strides, True, index[1], inside)
+        origin = _advance(view.pointer, view, view.wide, index[0], inside)[0]
+        pointer, mask = _advance(origin, view, True, index[1], inside)
     return pointer, mask
 
 
@@ -175,16 +186,12 @@ def read_factor(prologue: Hook, index: tl.tuple, inside: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _store(view: View, value: tl.tensor, index: tl.tuple, inside: tl.tuple) -> None:
-    pointer, mask = address(view, index, inside)
-    tl.store(pointer, encode(value, view.dtype, view.pointer.dtype.element_ty), mask)
-
-
-@triton.jit
-def plane(target: Target, number: tl.constexpr) -> View:
-    view = target.view
-    pointer = view.pointer if number == 0 else view.pointer + number * target.planes
-    return View(pointer, view.strides, view.dtype, view.wide)
+def store_plane(target: Target, value: tl.tensor, index: tl.tuple, inside: tl.tuple, PLANE: tl.constexpr = 0) -> None:
+    """Store without folding. Only moments have a plane past the first."""
+    pointer, mask = address(target.view, index, inside)
+    if PLANE > 0:
+        pointer += target.planes[PLANE - 1]
+    tl.store(pointer, encode(value, target.view.dtype, pointer.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -209,15 +216,15 @@ def store(target: Target, value: tl.tensor, index: tl.tuple, inside: tl.tuple, t
                 at, mask = at + (index[i],), mask + (inside[i],)
         total = _fold(target, value, counted)
         if target.planes is None:
-            _store(target.view, total, at, mask)
+            store_plane(target, total, at, mask)
         else:
             count = _fold(target, tl.where(True, 1.0, value), counted)
             mean = maths.divide(total, tl.maximum(count, 1.0))
             moments = (count, mean, _fold(target, (value - mean) * (value - mean), counted))
             for i in tl.static_range(len(moments)):
-                _store(plane(target, i), moments[i], at, mask)
+                store_plane(target, moments[i], at, mask, i)
     else:
-        _store(target.view, value, index, inside)
+        store_plane(target, value, index, inside)
 
 
 @triton.jit

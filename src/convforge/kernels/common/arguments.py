@@ -12,6 +12,7 @@ from ...problem.conv import Operand
 from ...problem.expression import Fused
 from ...problem.strided import VECTOR_BYTES, Strided
 from ...problem.window import Axis
+from ...runtime.compiler import TAKES_LANE_HINT
 from ...runtime.device import Device
 from ...runtime.steps import Bits, Integer, Pointer
 from .access import Border, Divisor, Hook, Target, View
@@ -41,23 +42,26 @@ def view(tensor: Strided, device: Device, vector_axis: int | None, broadcast: bo
             return tl.constexpr(1)
         return Integer(value, alignment // tensor.dtype.itemsize, wide)
 
+    lean = TAKES_LANE_HINT and alignment == tensor.dtype.itemsize
     pointer = Pointer(tensor.slot, tensor.offset, stored_type(tensor.dtype, device), alignment)
     strides = tuple(stride(axis, value) for axis, value in enumerate(tensor.strides))
-    return View(pointer, strides, tl.constexpr(TRITON_TYPES[tensor.dtype]), tl.constexpr(wide))
+    return View(pointer, strides, *map(tl.constexpr, (TRITON_TYPES[tensor.dtype], wide, lean)))
 
 
 def target(
     tensor: Strided, device: Device, vector_axis: int | None, folds: Sequence[bool] = (False, False), planes: int = 0
 ) -> Target:
     first = view(tensor, device, vector_axis)
-    apart = Integer(planes, first.pointer.alignment // tensor.dtype.itemsize, wide=True) if planes else None
-    return Target(first, tl.constexpr(folds[0]), tl.constexpr(folds[1]), apart)
+    lanes = first.pointer.alignment // tensor.dtype.itemsize
+    offsets = tuple(Integer(i * planes, lanes, wide=True) for i in (1, 2)) if planes else None
+    return Target(first, tl.constexpr(folds[0]), tl.constexpr(folds[1]), offsets)
 
 
 def unaligned(view: View) -> View:
     """The same view with no promise of alignment."""
     strides = tuple(replace(s, multiple_of=1) if isinstance(s, Integer) else s for s in view.strides)
-    return view._replace(pointer=replace(view.pointer, alignment=view.pointer.dtype.itemsize), strides=strides)
+    pointer = replace(view.pointer, alignment=view.pointer.dtype.itemsize)
+    return view._replace(pointer=pointer, strides=strides, lean=tl.constexpr(TAKES_LANE_HINT))
 
 
 def hook(fused: Fused, views: tuple[View | None, ...]) -> Hook:

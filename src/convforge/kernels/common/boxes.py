@@ -63,6 +63,19 @@ def sweeps(problem: ConvProblem, backward: bool = False) -> tuple[Sweep, ...]:
 
 
 @dataclass(frozen=True)
+class Limits:
+    """Of what copies a box, along any axis."""
+
+    extent: int  # in memory
+    step: int
+
+    def allow(self, sweep: Sweep, box: int) -> bool:
+        """Results whose phases lie further apart than a step are not copied, but stored by the threads."""
+        pitch = max(sweep.step, sweep.phases if sweep.phases <= self.step else 1)
+        return pitch <= self.step and pitch * box <= self.extent
+
+
+@dataclass(frozen=True)
 class Halo:
     """Along one axis, a box is read once with enough extra slabs for a run of taps.
 
@@ -136,11 +149,17 @@ class Cover:
             for i, (sweep, box, run) in enumerate(zip(self.sweeps, self.box, self.runs, strict=True))
         )
 
-    def schedule(self, groups: int, columns: int, wave: int) -> Schedule:
-        per_phase = self.boxes // self.phases * groups * columns
+    def schedule(self, groups: int, columns: int, wave: int, apart: bool = False, by_filter: bool = False) -> Schedule:
+        """Tiles that run together read the same pixels, or `by_filter` the same filter. Groups that lie `apart`
+        share no lines of memory, so they run one after another."""
+        boxes = self.boxes // self.phases
+        per_phase, run = boxes * groups * columns, boxes if by_filter else 1
         wave = min(wave, per_phase)
         one_round = divisor(wave * self.phases) if self.phases > 1 else None
-        return Schedule(self.axes(), divisor(columns), divisor(groups), per_phase, wave, one_round)
+        near = divisor(1 if apart else groups)
+        return Schedule(
+            self.axes(), divisor(run), divisor(columns), near, divisor(boxes // run), per_phase, wave, one_round
+        )
 
     def tiling(self, groups: int, columns: int) -> Tiling:
         images, *spatial = self.counts
@@ -151,7 +170,7 @@ class Cover:
 def _best(
     sweeps: tuple[Sweep, ...],
     pixels: int,
-    reach: int,
+    limits: Limits | None,
     skips: bool,
     line: int,
     per_image: bool,
@@ -159,8 +178,7 @@ def _best(
 ) -> Cover:
     options = []
     for i, sweep in enumerate(sweeps):
-        pitch = max(sweep.step, sweep.phases)
-        sizes = [1 << n for n in range(pixels.bit_length()) if n == 0 or pitch << n <= reach]
+        sizes = [1 << n for n in range(pixels.bit_length()) if n == 0 or limits is None or limits.allow(sweep, 1 << n)]
         sizes = [halo.box] if halo and i == halo.axis else sizes
         options.append({box: (sweep.visits(box), sweep.boxes(box) * sweep.phases) for box in sizes})
     taps = math.prod(sweep.taps / sweep.phases for sweep in sweeps)
@@ -185,15 +203,15 @@ def _best(
 
 def row_cover(sweeps: tuple[Sweep, ...], pixels: int) -> Cover:
     """For an operand that is gathered: a warp's pixels should be neighbours."""
-    return _best(sweeps, pixels, 2**30, False, 32, False)
+    return _best(sweeps, pixels, None, False, 32, False)
 
 
-def cover(problem: ConvProblem, pixels: int, reach: int = 2**30, halo: Halo | None = None) -> Cover:
-    """The box of `pixels` that needs the fewest steps. `reach` bounds its extent in memory along any axis."""
+def cover(problem: ConvProblem, pixels: int, limits: Limits | None = None, halo: Halo | None = None) -> Cover:
+    """The box of `pixels` that needs the fewest steps."""
     if problem.direction is Direction.BACKWARD_WEIGHT:
-        return _best(sweeps(problem), pixels, reach, False, 1, False, halo)
+        return _best(sweeps(problem), pixels, limits, False, 1, False, halo)
     # Channels-first tensors are read and written along the last axis, a 32-byte sector at a time.
     lines = [32 // r.tensor.dtype.itemsize for r in problem.results if not r.summed and r.tensor.strides[-1] == 1]
     # A sum over each image can be taken inside the tile only if the box stays in one image.
     per_image = any(1 not in r.summed and set(range(3, len(problem.sizes))) <= set(r.summed) for r in problem.results)
-    return _best(sweeps(problem), pixels, reach, True, max(lines, default=1), per_image, halo)
+    return _best(sweeps(problem), pixels, limits, True, max(lines, default=1), per_image, halo)

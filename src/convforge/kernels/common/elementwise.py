@@ -17,7 +17,7 @@ from ...runtime.device import Device
 from ...runtime.steps import Integer, Launch
 from ..family import Offer, Recipe, cdiv, next_power_of_2
 from . import arguments, axes
-from .access import Hook, View, await_inputs, evaluate, store, unpad, unravel
+from .access import Border, Hook, View, all_inside, await_inputs, evaluate, store, unpad, unravel
 from .sums import Tiling, routed
 
 
@@ -32,6 +32,7 @@ def elementwise(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WIDE: tl.constexpr,
+    ZEROS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
@@ -43,12 +44,18 @@ def elementwise(
     columns = (tile[-1].to(tl.int64) if WIDE else tile[-1]) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     index, inside = index + (rows, columns), inside + (rows < height, columns < width)
 
-    source = ()
+    source, present = (), ()
     for i in tl.static_range(len(index)):
-        source += (index[i] if borders[i] is None else unpad(index[i], borders[i]),)
-    results = evaluate(function, (), source, inside, None)
+        if borders[i] is None:
+            source, present = source + (index[i],), present + (inside[i],)
+        elif borders[i].mode == "zeros":
+            source += (index[i] - borders[i].left,)
+            present += (inside[i] & (source[i] >= 0) & (source[i] < borders[i].length),)
+        else:
+            source, present = source + (unpad(index[i], borders[i]),), present + (inside[i],)
+    results = evaluate(function, (), source, present, None)
     for i in tl.static_range(len(targets)):
-        store(targets[i], results[i], index, inside, tile)
+        store(targets[i], tl.where(all_inside(present), results[i], 0) if ZEROS else results[i], index, inside, tile)
 
 
 def _width(length: int, most: int) -> int:
@@ -111,6 +118,8 @@ def launch(
         size = problem.sizes[axis]
         return arguments.vector_length(size) if vectorised else Integer(size, wide=size >= 2**31)
 
+    padded = [borders.get(run[0]) if run else None for run in runs]
+    zeros = any(axis.mode == "zeros" for axis in borders.values())
     tiling = Tiling((row_axis,), (column_axis,), counts)
     with routed(recipe, problem.sizes, problem.results, tiling, column_axis) as targets:
         if column_axis not in hinted:  # a thread would own a vector, and store it an element at a time
@@ -121,8 +130,8 @@ def launch(
             tuple(map(arguments.divisor, counts)),
             length(row_axis),
             length(column_axis),
-            tuple(arguments.border(borders[run[0]]) if run and run[0] in borders else None for run in runs),
-            *map(tl.constexpr, (rows, columns, max(height, width) >= 2**30, device.overlaps_launches)),
+            tuple(axis and Border(axis.left, axis.input, tl.constexpr(axis.mode)) for axis in padded),
+            *map(tl.constexpr, (rows, columns, max(height, width) >= 2**30, zeros, device.overlaps_launches)),
         )
         warps = min(max(rows * columns // 512, 1), 8)
         recipe.steps.append(Launch(label, elementwise, math.prod(counts), args, {"num_warps": warps}))

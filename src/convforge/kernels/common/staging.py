@@ -2,7 +2,7 @@
 that repeats the input. One pass does all three, and its copy is no larger than the padded operand."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from ...problem.conv import ConvProblem, Operand
 from ...problem.expression import ElementwiseProblem, Expression, Fused, Result
 from ...problem.geometry import Direction
 from ...problem.strided import VECTOR_BYTES, Strided
-from ...problem.window import Window
+from ...problem.window import Axis, Window
 from ...runtime.device import Device
 from ..family import Offer, Recipe, Refusal
 from . import elementwise
@@ -34,15 +34,22 @@ def copying(operand: Operand, target: Strided) -> ElementwiseProblem:
     return ElementwiseProblem(target.sizes, function, (Result(replace(target, dtype=raw)),))
 
 
+def repeated_borders(window: Window) -> dict[int, Axis]:
+    return {3 + i: axis for i, axis in enumerate(window) if axis.mode != "zeros"}
+
+
+def copy_into(recipe: Recipe, operand: Operand, copy: Strided, borders: Mapping[int, Axis], steady: int) -> None:
+    elementwise.launch(recipe, copying(operand, copy), "prologue" if operand.prologue else "repack", borders, steady)
+
+
 def stage(
     recipe: Recipe, operand: Operand, order: Sequence[int], window: Window = (), pitched: bool = False
 ) -> Operand:
     """A copy with its axes in `order`. With `pitched`, each of its innermost lines starts on 16 bytes."""
-    source = operand.tensor
-    borders = {3 + i: axis for i, axis in enumerate(window) if axis.mode != "zeros"}
+    source, borders = operand.tensor, repeated_borders(window)
     sizes = tuple(borders[i].reach if i in borders else size for i, size in enumerate(source.sizes))
     copy = recipe.scratch(source.dtype, sizes, order, VECTOR_BYTES // source.dtype.itemsize if pitched else 1)
-    elementwise.launch(recipe, copying(operand, copy), "prologue" if operand.prologue else "repack", borders, order[-1])
+    copy_into(recipe, operand, copy, borders, order[-1])
     return Operand(copy)
 
 

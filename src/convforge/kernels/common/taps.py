@@ -33,8 +33,11 @@ class TapAxis(NamedTuple):
 
 class Schedule(NamedTuple):
     axes: Any
+    # A tile's number counts through these, the first fastest, and then through the groups that are left.
+    run: Divisor  # boxes
     columns: Divisor  # channel tiles in one group
     groups: Divisor
+    runs: Divisor
     per_phase: Any
     wave: Any  # tiles that run at once
     round: Any  # a Divisor: one wave of every phase. None without phases
@@ -94,7 +97,6 @@ def _span(axis: TapAxis, box: tl.tensor, phase: tl.tensor) -> Span:
 
 @triton.jit
 def locate(schedule: Schedule, number: tl.tensor) -> Tile:
-    """Channel tiles and groups vary fastest, so programs that read the same pixels run together."""
     phase = 0
     if schedule.round is not None:
         # A wave takes one phase and the next wave the next: every processor gets the same mix of
@@ -104,9 +106,11 @@ def locate(schedule: Schedule, number: tl.tensor) -> Tile:
         width = tl.minimum(schedule.wave, schedule.per_phase - done)
         phase = number // width
         number += done - phase * width
+    number, within = divide(number, schedule.run)
     number, column = divide(number, schedule.columns)
-    number, group = divide(number, schedule.groups)
-    spans = ()
+    number, near = divide(number, schedule.groups)
+    far, number = divide(number, schedule.runs)
+    number, group, spans = number * schedule.run.value + within, near + far, ()
     for i in tl.static_range(len(schedule.axes) - 1, 0, -1):
         number, box = divide(number, schedule.axes[i].boxes)
         own = phase
@@ -158,10 +162,8 @@ def box_origin(axes: tl.tuple, number: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def outermost(corner: tl.tuple, AXIS: tl.constexpr) -> tl.tuple:
-    """Coordinates in the order of a box that has a halo along `AXIS`, if along any."""
-    if AXIS is not None:
-        corner = (corner[AXIS],) + corner[:AXIS] + corner[AXIS + 1 :]
-    return corner
+    """Coordinates in the order of a box that has `AXIS` outermost."""
+    return (corner[AXIS],) + corner[:AXIS] + corner[AXIS + 1 :]
 
 
 @triton.jit

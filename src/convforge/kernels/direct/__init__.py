@@ -33,7 +33,8 @@ def _channels_last(problem: ConvProblem) -> list[tuple[int, int, int]]:
         return [(0, 8, 1)]
     if len(plane) == 2 and math.prod(axis.filter for axis in plane) <= 9:  # the whole plane unrolls
         if weight and len(problem.window) == 2:
-            return [(2, 2, 4) if plane[-1].stride > 1 else (4, 4, 2), (0, 8, 4)]
+            short = [(4, 2, 2)] * (problem.dtype.itemsize > 2)  # wide elements leave fewer registers
+            return [(2, 2, 4), (0, 8, 4)] if plane[-1].stride > 1 else [*short, (4, 4, 2), (0, 8, 4)]
         return [(2, 4, 4), (0, 8, 4)]
     # Backward weight has a sum for each tap and channel, and no registers left for a long patch.
     return [(0, 4, 8), (0, 8, 4)] if weight and len(plane) == 2 and plane[-1].filter <= 9 else [(0, 8, 4), (0, 4, 8)]

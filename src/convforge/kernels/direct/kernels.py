@@ -18,9 +18,9 @@ from ..common.access import (
     evaluate,
     finish,
     locate_lanes,
-    plane,
     read_factor,
     store,
+    store_plane,
     unravel,
 )
 from .stencil import Walk
@@ -116,7 +116,7 @@ def _store_sum(target: Target, values: tl.tuple, counted: tl.tuple, blocks: tl.t
         mean = maths.divide(sums[0], tl.maximum(count, 1.0))
         sums = (count, mean, _add_up([(value - mean) * (value - mean) for value in values], counted))
     for i in tl.static_range(len(sums)):
-        store(Target(plane(target, i), False, False, None), sums[i], blocks, inside, None)
+        store_plane(target, sums[i], blocks, inside, i)
 
 
 @triton.jit

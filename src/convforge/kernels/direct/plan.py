@@ -26,6 +26,8 @@ from .stencil import Walk, stencil
 GROUPS = 0
 _LANES = 128
 _LINE_BYTES = 128
+_LIGHT_PRODUCTS = 72  # up to which a lane fits half of those registers
+_BRIEF_FLOPS = 2e7  # up to which gathering a small filter costs less than one more launch
 _REGISTERS, _RESIDENT_LANES = 1 << 16, 512  # of a processor
 
 
@@ -53,7 +55,8 @@ def _prepared(recipe: Recipe, problem: ConvProblem) -> ConvProblem:
     a, b, window = problem.a, problem.b, problem.window
     if repeats_input(problem) or (a.prologue and problem.taps > 2):
         a, window = stage(recipe, a, order, window), tuple(axis.padded() for axis in window)
-    if problem.direction is not Direction.BACKWARD_WEIGHT and (b.prologue or (last and b.tensor.strides[GROUPS] != 1)):
+    gathered = last and b.tensor.strides[GROUPS] != 1 and (problem.flops > _BRIEF_FLOPS or problem.taps > 9)
+    if problem.direction is not Direction.BACKWARD_WEIGHT and (b.prologue or gathered):
         b = stage(recipe, b, order)
     return replace(problem, a=a, b=b, window=window)
 
@@ -93,17 +96,28 @@ def _job(
     )
 
 
-def _launch(recipe: Recipe, shape: Shape, body: Any, job: Job, *args: Any) -> None:
+def _launch(recipe: Recipe, shape: Shape, body: Any, job: Job, *args: Any, resident: int = 0) -> None:
+    """With `resident`, registers are capped so that so many lanes fit a processor."""
     kernel = direct
     if not gluon_fault(recipe.device):
         from .laid_out import direct as kernel
     args = (tl.constexpr(body), job, args, tl.constexpr(_LANES), tl.constexpr(shape.vector))
     options = {"num_warps": _LANES // recipe.device.warp_size}
-    # Backward weight counts on its lanes being resident together, unless their sums alone would then spill.
-    sums = math.prod(walk.chunk for walk in shape.walks) * shape.vector
-    if body is direct_weight and recipe.device.backend == "cuda" and sums < 64:
-        options["maxnreg"] = _REGISTERS // _RESIDENT_LANES
+    if resident and recipe.device.backend == "cuda":
+        options["maxnreg"] = _REGISTERS // resident
     recipe.steps.append(Launch(shape.name, kernel, cdiv(job.lanes.value, _LANES), args, options))
+
+
+def _resident(problem: ConvProblem, shape: Shape) -> int:
+    """Backward weight counts on its lanes being resident together, unless they would then spill."""
+    sums = math.prod(walk.chunk for walk in shape.walks) * shape.vector
+    plain = not (problem.a.prologue or problem.b.prologue) and all(walk.stride == 1 for walk in shape.walks)
+    light = (
+        plain
+        and problem.dtype.itemsize <= 4
+        and sums * math.prod(walk.patch for walk in shape.walks) <= _LIGHT_PRODUCTS
+    )
+    return 0 if sums >= 64 else _RESIDENT_LANES * (2 if light and not groups_innermost(problem) else 1)
 
 
 def _spatial_order(problem: ConvProblem, first: int) -> list[int]:
@@ -152,7 +166,9 @@ def build_weight(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
         * (1 if last else 2)
         // (problem.groups // shape.vector * math.prod(own))
     )
-    slices = splits.choices(problem, math.prod(counts), max(wanted, 1 if last else 32))[-1]
+    if not last:  # a lane then stores each sum into a sector of its own, which takes longer than a patch
+        wanted = min(max(wanted, 32), math.prod(counts) // 2)
+    slices = splits.choices(problem, math.prod(counts), max(wanted, 1))[-1]
     chunks, walk_order = range(5, 5 + len(shape.walks)), (0, *_spatial_order(problem, 1))
     order = (0, 2, *chunks, 1, 3, 4) if last else (0, 1, 3, 4, *chunks, 2)
     # A slice is laid out as more filters, so that a lane's groups stay one vector.
@@ -170,5 +186,13 @@ def build_weight(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
         tuple(arguments.divisor(counts[digit]) for digit in walk_order),
         tuple(tl.constexpr(walk_order.index(digit)) for digit in range(len(counts))),
     )
-    _launch(recipe, shape, direct_weight, job, *args, *map_leaves(tl.constexpr, stencil(shape.walks)))
+    _launch(
+        recipe,
+        shape,
+        direct_weight,
+        job,
+        *args,
+        *map_leaves(tl.constexpr, stencil(shape.walks)),
+        resident=_resident(problem, shape),
+    )
     add_up(recipe, partial, slices, in_memory, ElementwiseProblem(problem.sizes, problem.epilogue, problem.results))

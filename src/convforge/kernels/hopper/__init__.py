@@ -1,15 +1,20 @@
 """The Hopper family: Gluon kernels on TMA, wgmma and warp specialisation."""
 
+from dataclasses import replace
+
 import torch
 
 from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
+from ...problem.strided import VECTOR_BYTES
 from ...runtime.compiler import gluon_fault
 from ...runtime.device import Device
 from ..common.planes import flattened, is_pointwise
 from ..common.staging import with_passes
 from ..family import Offer, Refusal
-from .maps import MAX_STEP, needs_staging
+from .maps import LIMITS, needs_staging
+
+_FILLED = 0.5  # the likely share of a tile, if its box can take only one position along the last axis
 
 
 def _fault(problem: ConvProblem, device: Device) -> str | None:
@@ -17,8 +22,13 @@ def _fault(problem: ConvProblem, device: Device) -> str | None:
         return fault
     if problem.dtype == torch.float64 or (problem.dtype == torch.float32 and not problem.tf32):
         return "wgmma multiplies neither fp64 nor IEEE fp32"
-    if any(axis.stride > MAX_STEP for axis in problem.window):
-        return f"TMA walks strides of at most {MAX_STEP}"
+    channels = (problem.depth, *problem.sizes[1:2] * (problem.direction is Direction.BACKWARD_WEIGHT))
+    if (
+        problem.groups > 1
+        and len(problem.window) == 3
+        and any(n * problem.dtype.itemsize % VECTOR_BYTES for n in channels)
+    ):
+        return "in three dimensions, TMA needs each group to start on 16 bytes"
     return None
 
 
@@ -33,4 +43,6 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
         replies = [weight_plan.offer(problem, device, shape) for shape in tiles.WEIGHT_SHAPES]
     else:
         replies = [tap_plan.offer(problem, device, shape) for shape in tiles.TAP_SHAPES]
+    if problem.direction is not Direction.BACKWARD_DATA and problem.window[-1].stride > LIMITS.step:
+        replies = [replace(r, rate=r.rate / _FILLED) if isinstance(r, Offer) else r for r in replies]
     return with_passes(replies, problem, device, *needs_staging(problem))

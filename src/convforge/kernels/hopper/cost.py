@@ -18,13 +18,14 @@ _ROW_CYCLES = 1.85  # TMA moves a row of up to 128 bytes at a time, however shor
 _UNSHARED_ROW_CYCLES = 2.8  # L2 answers requests for one line together, if they come together
 _RAGGED_ROW_CYCLES = 5.0  # more for a row that it must fill with zeros
 _COPY_CYCLES = 110  # of the producer, for each TMA instruction
+_SQUARE_BYTES = 2 * 32 * 128  # that are read and written to transpose one
 _PROMOTION_CYCLES = 0.0147  # for each fp8 accumulator, at each step
 _STORE_BYTES_PER_CYCLE = 62
 _OPERATIONS_PER_CYCLE = 22
 _SUM_CYCLES = 8  # for each column of a tile
 _THROTTLE = 0.22  # the share of an idle processor's time that the others win back as clock and bandwidth
 _SHARPNESS = 3.2  # limits overlap, but not perfectly
-REPACK_SECONDS = 1.9e-6  # of a filter
+_REPACK_SECONDS = 1.9e-6
 _REDUCE_SECONDS = 0.5e-6
 _REDUCE_BYTES_PER_SECOND = 1.95e12
 
@@ -36,6 +37,7 @@ class Step:
     ragged_rows: float
     copies: float
     promotions: int = 0
+    squares: float = 0  # that are transposed
     apart: bool = False  # whether the program reads what no other does at the time
 
 
@@ -59,6 +61,8 @@ def _step_cycles(shape: Shape, step: Step) -> float:
     multiplies = shape.m // 64 * step.depth_bytes / 32  # wgmma takes 64 rows by 32 bytes of depth
     tensor_cores = multiplies * shape.n / 2 + step.promotions * shape.m * shape.n * _PROMOTION_CYCLES
     shared = multiplies * 32 * (64 * len(shape.widths) + shape.n) / _SHARED_BYTES_PER_CYCLE
+    if step.squares:  # shared memory is then the limit, so what TMA writes counts too
+        shared += (step.squares * _SQUARE_BYTES + step.rows * 128) / _SHARED_BYTES_PER_CYCLE
     tma = step.rows * (_UNSHARED_ROW_CYCLES if step.apart else _ROW_CYCLES) + step.ragged_rows * _RAGGED_ROW_CYCLES
     return _slowest(tensor_cores, shared, tma, step.copies * _COPY_CYCLES)
 
@@ -94,3 +98,7 @@ def seconds(work: Work, tiles: int, processors: int, dram_bytes: int, uneven: bo
 def reduce_seconds(partial_bytes: int) -> float:
     """To add the slices of a split sum in a second kernel."""
     return _REDUCE_SECONDS + partial_bytes / _REDUCE_BYTES_PER_SECOND
+
+
+def repack_seconds(filter_bytes: int) -> float:
+    return _REPACK_SECONDS + 2 * filter_bytes / DRAM_BYTES_PER_SECOND

@@ -4,10 +4,13 @@ from dataclasses import dataclass
 
 from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
-from . import maps, tiles
+from ...problem.strided import SECTOR_BYTES
+from ..common.boxes import Halo
+from . import maps
 from .tiles import Shape
 
-_SHORT_SUM = 640
+_SHORT_SUMS = (640, 1024)  # the second for wide tiles of short elements, which multiply faster
+_LONG_LINE_BYTES = 512
 _MAX_SETS = 4  # a tensor map takes 200 of the 4,096 bytes of a kernel's arguments
 _STAGING_BYTES = 32 << 10  # for each consumer; more would cost the largest tiles their fourth stage
 
@@ -33,9 +36,12 @@ def ends_inside_a_slice(problem: ConvProblem) -> bool:
     return problem.groups > 1 and problem.columns % 32 != 0
 
 
-def exit_for(problem: ConvProblem, shape: Shape, ring_bytes: int, shared_bytes: int) -> Exit:
+def exit_for(problem: ConvProblem, shape: Shape, spare_bytes: int) -> Exit:
     width = min(64, *shape.widths)
     types = {i: r.tensor.dtype for i, r in enumerate(problem.results) if not r.summed and maps.writes_image(r.tensor)}
+    phased = problem.direction is Direction.BACKWARD_DATA
+    if phased and any(axis.stride > maps.LIMITS.step for axis in problem.window):
+        return Exit(width)
     if not types or (ends_inside_a_slice(problem) and len(problem.window) == 3):  # no axis is left for the groups
         return Exit(width)
     dtype = next(iter(types.values()))
@@ -44,7 +50,7 @@ def exit_for(problem: ConvProblem, shape: Shape, ring_bytes: int, shared_bytes: 
     results = tuple(i for i in types if types[i] == dtype)
     residuals = tuple(i for i, t in enumerate(problem.epilogue.operands) if t.dtype == dtype and maps.reads_image(t))
     count, slice_bytes = shape.n // width, shape.m * width * dtype.itemsize * shape.consumers
-    room, wanted = tiles.spare_bytes(shared_bytes, ring_bytes) // slice_bytes, len(results) + len(residuals)
+    room, wanted = spare_bytes // slice_bytes, len(results) + len(residuals)
     if residuals and room >= count:  # a residual is sent for whole, before the multiplies
         sets = min(max(len(results), len(residuals)), room // count, _MAX_SETS)
     else:
@@ -54,9 +60,11 @@ def exit_for(problem: ConvProblem, shape: Shape, ring_bytes: int, shared_bytes: 
     return Exit(width, results, residuals, count, sets * count * slice_bytes, wanted - len(results) - len(residuals))
 
 
-def detours(problem: ConvProblem, shape: Shape) -> bool:
-    """Scattered stores hide behind a long sum, unless phases interleave them or their addresses would spill."""
+def detours(problem: ConvProblem, shape: Shape, halo: Halo | None) -> bool:
+    """Scattered stores hide behind a long sum, unless their addresses would spill or they fill few of their sectors."""
     interleaved = problem.direction is Direction.BACKWARD_DATA and problem.window[-1].stride > 1
-    across_images = shape.halo and len(problem.window) == 1  # a warp's rows then share no sector
-    short = problem.depth * problem.taps <= _SHORT_SUM * (8 if across_images else 1)
-    return interleaved or shape.accumulators > 128 or short
+    apart = halo is not None and halo.axis == len(problem.window)  # the last axis then lies outermost in a tile
+    line = problem.sizes[-1] * problem.written[0].dtype.itemsize
+    ragged = line % SECTOR_BYTES != 0 and line < _LONG_LINE_BYTES and shape.consumers == 1 and shape.m > 64
+    short = problem.depth * problem.taps <= _SHORT_SUMS[shape.n > 64 and problem.dtype.itemsize < 4]
+    return interleaved or apart or ragged or short or shape.accumulators > 128

@@ -11,10 +11,9 @@ from ...problem.geometry import Direction
 from ...problem.strided import VECTOR_BYTES, Strided
 from ...runtime.steps import Pointer, TensorMap
 from ..common.arguments import CHANNELS
-from ..common.boxes import Cover
+from ..common.boxes import Cover, Limits
 
-MAX_STEP = 8  # the longest traversal stride
-MAX_BOX = 256  # a box's extent in memory, along any axis
+LIMITS = Limits(extent=256, step=8)
 _MAX_STRIDE_BYTES = 2**40
 
 
@@ -27,9 +26,19 @@ def _addressable(tensor: Strided, inner: int) -> bool:
     )
 
 
+def side_by_side(tensor: Strided) -> bool:
+    """Whether one axis of a map can take the channels of all groups."""
+    return tensor.sizes[0] == 1 or tensor.strides[0] == tensor.sizes[CHANNELS]
+
+
+def unshared(tensor: Strided) -> Strided:
+    """An image that all groups share is mapped once."""
+    return tensor if tensor.strides[0] else replace(tensor, sizes=(1, *tensor.sizes[1:]))
+
+
 def reads_image(tensor: Strided) -> bool:
-    groups, _, channels, *_ = tensor.sizes
-    return _addressable(tensor, CHANNELS) and (groups == 1 or tensor.strides[0] == channels)
+    """A map has at most five axes, so a volume has none to spare for its groups."""
+    return _addressable(tensor, CHANNELS) and (side_by_side(tensor) or len(tensor.sizes) < 6)
 
 
 def writes_image(tensor: Strided) -> bool:
@@ -40,17 +49,19 @@ def writes_image(tensor: Strided) -> bool:
 
 
 def filter_axis(tensor: Strided) -> int | None:
-    """The channel axis along which TMA can read a filter. wgmma transposes only 16-bit operands."""
-    axes = (CHANNELS, 1) if tensor.dtype.itemsize == 2 else (CHANNELS,)
+    """The channel axis along which TMA can read a filter. Nothing transposes operands of 8 bits."""
+    axes = (CHANNELS, 1) if tensor.dtype.itemsize > 1 else (CHANNELS,)
     return next((axis for axis in axes if _addressable(tensor, axis) and _tap_axis(tensor)[1] < 2**31), None)
 
 
 def needs_staging(problem: ConvProblem) -> tuple[bool, bool]:
     """For each factor. TMA feeds the tensor cores directly, so a prologue is a pass before the kernel."""
     a, b = problem.a, problem.b
-    image = problem.direction is Direction.BACKWARD_WEIGHT
-    direct = reads_image(b.tensor) if image else filter_axis(b.tensor) is not None
-    return a.prologue is not None or not reads_image(a.tensor), b.prologue is not None or not direct
+    if problem.direction is Direction.BACKWARD_WEIGHT:
+        direct = reads_image(a.tensor), reads_image(b.tensor)
+    else:
+        direct = reads_image(unshared(a.tensor)), filter_axis(b.tensor) is not None
+    return a.prologue is not None or not direct[0], b.prologue is not None or not direct[1]
 
 
 def _tap_axis(tensor: Strided) -> tuple[int, int]:
@@ -89,6 +100,7 @@ def image(
 ) -> TensorMap:
     """Copies a box of pixels, `steps` apart, by `channels`. A `clipped` box stays in its group."""
     groups, _, depth, *_ = tensor.sizes
+    clipped |= not side_by_side(tensor)
     inner = (1, *range(3, len(tensor.sizes)))
     axes = [(tensor.sizes[inner[i]], tensor.strides[inner[i]]) for i in cover.order]
     axes += [(groups, tensor.strides[0]), (depth, 1)] if clipped else [(groups * depth, 1)]

@@ -2,9 +2,10 @@
 
 One producer warp fills a ring of shared-memory slots with TMA. Consumer warps multiply the slots
 with wgmma. With two consumers the tiles alternate between them, so that one's epilogue hides behind
-the other's multiplies. A kernel supplies its `Stages` and a `job` that only they read.
+the other's multiplies. A kernel supplies its `Stages` and a `job` that only they read. If those
+transform a slot, the three spare warps of the producer's warpgroup do so between the two sides.
 
-Both sides count the steps that they have passed. The count gives the slot, and its lap gives the
+All sides count the steps that they have passed. The count gives the slot, and its lap gives the
 parity of the slot's barriers.
 """
 
@@ -17,6 +18,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ...runtime.gluon import run_roles, sync_warps
 from ..common.access import await_inputs
+
+TRANSFORMERS = gl.constexpr(3)
 
 
 class Config(NamedTuple):
@@ -35,7 +38,9 @@ class Config(NamedTuple):
     producer_registers: Any
     parts: Any  # multiplies in one step
     slabs: Any  # of the operand that has a halo, in one slot; 1 without
+    ring_slabs: Any  # in all slots, and any that pad them
     slab_rows: Any
+    from_registers: Any  # whether the consumers read the first operand themselves
     slice_width: Any  # columns that the epilogue takes at a time
 
 
@@ -43,9 +48,10 @@ class Stages(NamedTuple):
     count: Any  # (job) -> how many work items this program has
     locate: Any  # (job, number, config) -> one of those, and its steps
     load: Any  # (job, item, ring, step, config) -> step: issue the item's copies
+    transform: Any  # (job, item, j, ring, slot, me, config): rewrite one warp's share of step j in place; or None
     begin: Any  # (job, item, own, config), before the multiplies; or None
     inspect: Any  # (job, item, j, ring, slot, config) -> how many parts of step j to multiply; None for all
-    operands: Any  # (job, ring, slot, part, piece, config) -> the matrices for one part and one of the widths
+    operands: Any  # (job, ring, slot, part, config) -> one part's first matrix, and a second for each of the widths
     finish: Any  # (job, item, slices, own, lap, config)
 
 
@@ -53,6 +59,7 @@ class Ring(NamedTuple):
     a: Any
     b: Any
     full: Any
+    ready: Any  # to be multiplied; the same as `full` unless slots are transformed
     empty: Any
 
 
@@ -62,13 +69,19 @@ def accumulator_layout(warps: int, width: int, bits: int = 16) -> gl.NVMMADistri
     return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // bits])
 
 
+@gluon.constexpr_function
+def operand_layout(warps: int, width: int) -> gl.DotOperandLayout:
+    """Of a first operand of 32 bits in registers."""
+    return gl.DotOperandLayout(0, accumulator_layout(warps, width, 32), 1)
+
+
 @gluon.jit
-def barriers(count: gl.constexpr) -> gl.shared_memory_descriptor:
+def barriers(count: gl.constexpr, arrivals: gl.constexpr = 1) -> gl.shared_memory_descriptor:
     """Make none that go unused. Triton would give their memory to another buffer, while the processor still
     holds them in a cache that it writes back whenever another process takes its turn on the GPU."""
     bars = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(count):
-        mbarrier.init(bars.index(i), count=1)
+        mbarrier.init(bars.index(i), count=arrivals)
     return bars
 
 
@@ -82,6 +95,14 @@ def matrices(
 
 
 @gluon.jit
+def channel_corner(
+    image: tma.tensor_descriptor, AXES: gl.constexpr, group: gl.tensor, pitch: gl.tensor, channel: gl.tensor
+) -> gl.tuple:
+    """The coordinates that follow the `AXES` of a pixel. Groups have an axis of their own, or lie `pitch` apart."""
+    return (group, channel) if len(image.block_shape) == AXES + 2 else (group * pitch + channel,)
+
+
+@gluon.jit
 def _slot(step: gl.tensor, C: Config) -> gl.tuple:
     lap = step.to(gl.uint32) // C.stages
     return step - lap.to(gl.int32) * C.stages, lap.to(gl.int32) & 1
@@ -92,9 +113,9 @@ def acquire(ring: Ring, step: gl.tensor, C: Config) -> gl.tuple:
     """Wait for the step's slot to be free. Returns it and the barrier that its copies must signal."""
     slot, parity = _slot(step, C)
     mbarrier.wait(ring.empty.index(slot), parity ^ 1)
-    ready = ring.full.index(slot)
-    mbarrier.expect(ready, C.stage_bytes)
-    return slot, ready
+    full = ring.full.index(slot)
+    mbarrier.expect(full, C.stage_bytes)
+    return slot, full
 
 
 @gluon.jit
@@ -108,6 +129,21 @@ def _produce(S: Stages, job: gl.tuple, ring: Ring, C: Config, _: gl.constexpr) -
     step = 0
     for wave in range(S.count(job)):
         step = S.load(job, S.locate(job, wave, C)[0], ring, step, C)
+
+
+@gluon.jit
+def _transform(S: Stages, job: gl.tuple, ring: Ring, C: Config, me: gl.constexpr) -> None:
+    step = 0
+    for wave in range(S.count(job)):
+        item, steps = S.locate(job, wave, C)
+        for j in range(steps):
+            slot, parity = _slot(step + j, C)
+            mbarrier.wait(ring.full.index(slot), parity)
+            S.transform(job, item, j, ring, slot, me, C)
+            hopper.fence_async_shared()
+            sync_warps()
+            mbarrier.arrive(ring.ready.index(slot))
+        step += steps
 
 
 @gluon.jit
@@ -140,7 +176,7 @@ def _pass_turn(turn: gl.tuple) -> None:
 @gluon.jit
 def _await_step(ring: Ring, step: gl.tensor, C: Config) -> gl.tensor:
     slot, parity = _slot(step, C)
-    mbarrier.wait(ring.full.index(slot), parity)
+    mbarrier.wait(ring.ready.index(slot), parity)
     return slot
 
 
@@ -148,10 +184,12 @@ def _await_step(ring: Ring, step: gl.tensor, C: Config) -> gl.tensor:
 def _issue(
     S: Stages, job: gl.tuple, ring: Ring, slot: gl.tensor, part: gl.constexpr, onto: gl.tuple, C: Config
 ) -> gl.tuple:
+    a, b = S.operands(job, ring, slot, part, C)
     issued = ()
     for i in gl.static_range(len(C.widths)):
-        a, b = S.operands(job, ring, slot, part, i, C)
-        issued += (hopper.warpgroup_mma(a, b, onto[i], use_acc=not C.promotes, is_async=True),)
+        if C.from_registers:
+            a = gl.convert_layout(a, operand_layout(gl.num_warps(), C.widths[i]), assert_trivial=True)
+        issued += (hopper.warpgroup_mma(a, b[i], onto[i], use_acc=not C.promotes, is_async=True),)
     return issued
 
 
@@ -183,13 +221,19 @@ def _multiply(
     elif steps > 0:  # if zeros could reach the last wait past an empty loop, ptxas would serialise every wgmma
         for j in range(steps):
             slot = _await_step(ring, first + j, C)
-            live = C.parts if S.inspect is None else S.inspect(job, item, j, ring, slot, C)
-            pending = _issue(S, job, ring, slot, 0, sums, C)
-            for part in gl.static_range(1, C.parts):
-                if S.inspect is None or part < live:
-                    pending = _issue(S, job, ring, slot, part, pending, C)
-            sums = _settle(pending, len(C.widths) * (C.parts if S.inspect is None else 1))
-            _release(ring, first + j - 1, j > 0, C)
+            if C.from_registers:  # a part's registers are free once the next part is in flight
+                for part in gl.static_range(C.parts):
+                    sums = _settle(_issue(S, job, ring, slot, part, sums, C), len(C.widths))
+                    if part == 0:
+                        _release(ring, first + j - 1, j > 0, C)
+            else:
+                live = C.parts if S.inspect is None else S.inspect(job, item, j, ring, slot, C)
+                pending = _issue(S, job, ring, slot, 0, sums, C)
+                for part in gl.static_range(1, C.parts):
+                    if S.inspect is None or part < live:
+                        pending = _issue(S, job, ring, slot, part, pending, C)
+                sums = _settle(pending, len(C.widths) * (C.parts if S.inspect is None else 1))
+                _release(ring, first + j - 1, j > 0, C)
         _pass_turn(next_turn)
         sums = _settle(sums, 0)
         _release(ring, first + steps - 1, True, C)
@@ -233,10 +277,12 @@ def _consume(S: Stages, job: gl.tuple, own: gl.tuple, ring: Ring, turn: gl.tuple
 @gluon.jit
 def run(S: Stages, job: gl.tuple, a: gl.shared_memory_descriptor, b: gl.tuple, own: gl.tuple, C: Config) -> None:
     """`a` and `b` hold the operands of every slot. `own` has an entry for each consumer."""
-    ring = Ring(a, b, barriers(C.stages), barriers(C.stages))
+    full = barriers(C.stages)
+    ring = Ring(a, b, full, full if S.transform is None else barriers(C.stages, TRANSFORMERS), barriers(C.stages))
     turn = (barriers(2),) if C.consumers == 2 else ()
     await_inputs(True)
     run_roles(
         (_consume, (S, job, own, ring, turn, C), C.consumers, gl.num_warps(), C.consumer_registers),
         (_produce, (S, job, ring, C), 1, 1, C.producer_registers),
+        (_transform, (S, job, ring, C), 0 if S.transform is None else TRANSFORMERS, 1, C.producer_registers),
     )

@@ -1,8 +1,7 @@
 """Forward and backward data: [pixels] x [channels of the result], summed over taps and channels.
 
 A step is one TMA load of the tile's box, shifted for a tap, and one of that tap's filter. What lies
-outside a tensor arrives as zeros, and that is the padding. Groups lie side by side along the
-channel axis of the image tensors, since 3-D images use all five axes that a tensor map has.
+outside a tensor arrives as zeros, and that is the padding.
 """
 
 from typing import Any, NamedTuple
@@ -14,10 +13,10 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ...runtime.gluon import as_box, sync_warps, tma_load, tma_store, widened
 from ..common import maths, taps
-from ..common.access import Hook, Target, View, address, all_inside, evaluate, plane, store
+from ..common.access import Hook, Target, all_inside, evaluate, store, store_plane
 from ..common.formats import encode
 from ..common.terms import repaired
-from . import pipeline
+from . import pipeline, transposing
 from .column_sums import column_sums
 from .pipeline import Config, Ring, Stages
 
@@ -25,7 +24,8 @@ from .pipeline import Config, Ring, Stages
 class TapJob(NamedTuple):
     items: Any
     schedule: taps.Schedule
-    source: Any  # tensor map [N, spatial..., G * depth]
+    source: Any  # tensor map [N, spatial..., G * depth] or [N, spatial..., G, depth]
+    pitch: Any  # channels between its groups
     filters: Any  # for each of the widths, a tensor map [G, tap, width, depth] or [G, tap, depth, width]
     transposed: Any  # constant: whether it is the second
     tap_strides: Any  # along the filter map's tap axis
@@ -35,7 +35,7 @@ class TapJob(NamedTuple):
     targets: Any  # None for the results that leave through `outputs`
     outputs: Any  # tensor maps, each with its own set of staging buffers
     residuals: Any  # tensor maps for the epilogue's operands that are None; they land in the same sets
-    halo: Any  # constant: the axis of the box's halo, which its tensor maps have first; or None
+    outermost: Any  # constant: the axis that the tensor maps have first, which is that of the halo if there is one
     shift: Any  # constant: slabs between the taps of a run
     run_step: Any  # along the filter map's tap axis, between the taps of a run
     exact: Any  # `Terms`, where a tile multiplies other groups by zeros; or None
@@ -86,15 +86,16 @@ def _load_taps(
             own = (tile.spans[i].tap + j * job.schedule.axes[i].tap_step) * job.tap_strides[i - 1]
             step = _load_taps(job, tile, corner + (at,), tap + own, channel, ring, step, C)
     else:
-        slot, ready = pipeline.acquire(ring, step, C)
-        corner = taps.outermost(corner, job.halo) + (tile.group * job.depth + channel,)
-        tma_load(job.source, corner, ready, as_box(ring.a.index(slot * C.slabs), job.source))
+        slot, full = pipeline.acquire(ring, step, C)
+        corner = taps.outermost(corner, job.outermost)
+        corner += pipeline.channel_corner(job.source, i, tile.group, job.pitch, channel)
+        tma_load(job.source, corner, full, as_box(ring.a.index(slot * C.slabs), job.source))
         for j in gl.static_range(C.parts):
             column, own = tile.column * C.n, tap + j * job.run_step
             for piece in gl.static_range(len(C.widths)):
                 where = (tile.group, own, channel, column) if job.transposed else (tile.group, own, column, channel)
                 buffer = as_box(ring.b[piece].index(slot * C.parts + j), job.filters[piece])
-                tma_load(job.filters[piece], where, ready, buffer)
+                tma_load(job.filters[piece], where, full, buffer)
                 column += C.widths[piece]
         step += 1
     return step
@@ -109,16 +110,26 @@ def _load(job: TapJob, tile: taps.Tile, ring: Ring, step: gl.tensor, C: Config) 
 
 
 @gluon.jit
-def _operands(job: TapJob, ring: Ring, slot: gl.tensor, tap: gl.constexpr, piece: gl.constexpr, C: Config) -> gl.tuple:
-    a, b = ring.a.index(slot * C.slabs + tap * job.shift), ring.b[piece].index(slot * C.parts + tap)
-    return widened(a, C.m, C.k) if job.halo is not None else a, b if job.transposed else b.permute((1, 0))
+def _transpose(
+    job: TapJob, tile: taps.Tile, j: gl.tensor, ring: Ring, slot: gl.tensor, me: gl.constexpr, C: Config
+) -> None:
+    transposing.transpose_share([filters.index(slot) for filters in ring.b], me, None, False)
 
 
 @gluon.jit
-def _corner(job: TapJob, tile: taps.Tile, column: gl.tensor) -> gl.tuple:
-    pixel = taps.outermost([span.first for span in tile.spans], job.halo)
-    clipped: gl.constexpr = len(job.outputs[0].block_shape) == len(pixel) + 2
-    return pixel + ((tile.group, column) if clipped else (tile.group * job.width + column,))
+def _operands(job: TapJob, ring: Ring, slot: gl.tensor, tap: gl.constexpr, C: Config) -> gl.tuple:
+    b = [filters.index(slot * C.parts + tap) for filters in ring.b]
+    if not job.transposed:
+        b = [matrix.permute((1, 0)) for matrix in b]
+    elif ring.a.dtype == gl.float32:
+        b = [transposing.second_operand(matrix) for matrix in b]
+    return widened(ring.a, slot, C.slabs, tap * job.shift, [C.m, C.k]), b
+
+
+@gluon.jit
+def _corner(job: TapJob, image: tma.tensor_descriptor, tile: taps.Tile, column: gl.tensor) -> gl.tuple:
+    pixel = taps.outermost([span.first for span in tile.spans], job.outermost)
+    return pixel + pipeline.channel_corner(image, len(pixel), tile.group, job.width, column)
 
 
 @gluon.jit
@@ -130,18 +141,10 @@ def _begin(job: TapJob, tile: taps.Tile, own: Staging, C: Config) -> None:
         ready = own.fetched.index(0)
         mbarrier.expect(ready, job.staged * len(job.residuals) * job.residuals[0].block_type.nbytes)
         for i in gl.static_range(job.staged):
-            corner = _corner(job, tile, tile.column * C.n + i * C.slice_width)
             for r in gl.static_range(len(job.residuals)):
+                corner = _corner(job, job.residuals[r], tile, tile.column * C.n + i * C.slice_width)
                 buffer = as_box(own.buffers.index(r * job.staged + i), job.residuals[r])
                 tma_load(job.residuals[r], corner, ready, buffer)
-
-
-@gluon.jit
-def _store_row(job: TapJob, view: View, row: gl.tensor, numbers: gl.tuple, C: Config) -> None:
-    layout: gl.constexpr = row.type.layout
-    columns = numbers[2] * C.slice_width + gl.arange(0, C.slice_width, gl.SliceLayout(0, layout))[None, :]
-    pointer = address(view, numbers[:2] + (columns,) + numbers[3:], [True for _ in numbers])[0]
-    gl.store(pointer, row, columns < job.width)
 
 
 @gluon.jit
@@ -155,8 +158,10 @@ def _store_sums(
         mean = maths.divide(rows[0], gl.maximum(count, 1.0))
         centred = value - gl.convert_layout(mean, value.type.layout)
         rows = (gl.broadcast(count, mean)[0], mean, column_sums(centred * centred, counted))
+    columns = numbers[2] * C.slice_width + gl.arange(0, C.slice_width, gl.SliceLayout(0, rows[0].type.layout))[None, :]
+    inside = (True, True, columns < job.width) + [True for _ in numbers[3:]]
     for i in gl.static_range(len(rows)):
-        _store_row(job, plane(target, i), rows[i], numbers, C)
+        store_plane(target, rows[i], numbers[:2] + (columns,) + numbers[3:], inside, i)
 
 
 @gluon.jit
@@ -202,7 +207,7 @@ def _finish(job: TapJob, tile: taps.Tile, slices: gl.tuple, own: Staging, lap: g
                 if column < job.width:  # past it lies the next group
                     for r in gl.static_range(len(job.outputs)):
                         buffer = as_box(own.buffers.index(r * job.staged + i - first), job.outputs[r])
-                        tma_store(job.outputs[r], _corner(job, tile, column), buffer)
+                        tma_store(job.outputs[r], _corner(job, job.outputs[r], tile, column), buffer)
 
 
 @gluon.jit
@@ -214,10 +219,11 @@ def tap_gemm(job: TapJob, C: Config) -> None:
         else:
             buffers = pipeline.matrices(job.outputs[0], job.sets * job.staged, C.m, C.slice_width)
             own += (Staging(buffers, pipeline.barriers(1) if len(job.residuals) > 0 else None),)
-    a, b = pipeline.matrices(job.source, C.stages * C.slabs, C.slab_rows, C.k), ()
+    a, b = pipeline.matrices(job.source, C.ring_slabs, C.slab_rows, C.k), ()
     for i in gl.static_range(len(C.widths)):
         if job.transposed:
             b += (pipeline.matrices(job.filters[i], C.stages * C.parts, C.k, C.widths[i]),)
         else:
             b += (pipeline.matrices(job.filters[i], C.stages * C.parts, C.widths[i], C.k),)
-    pipeline.run(Stages(_count, _locate, _load, _begin, None, _operands, _finish), job, a, b, own, C)
+    transform: gl.constexpr = _transpose if job.transposed and job.source.dtype == gl.float32 else None
+    pipeline.run(Stages(_count, _locate, _load, transform, _begin, None, _operands, _finish), job, a, b, own, C)

@@ -6,10 +6,10 @@ import triton.language as tl
 
 from ...problem import dtypes
 from ...problem.conv import ConvProblem
-from ...problem.geometry import Direction
+from ...runtime.gluon import slab_multiple
 from ...runtime.steps import map_leaves
-from ..common.boxes import Halo
 from ..common.emit import TRITON_TYPES
+from ..family import cdiv
 from .pipeline import Config
 
 MIN_STAGES, _MAX_STAGES = 3, 8
@@ -38,6 +38,11 @@ class Shape:
     def accumulators(self) -> int:
         """Registers that each thread gives to the sum."""
         return self.m * self.n // (32 * self.warps)
+
+    @property
+    def spare_registers(self) -> int:
+        """The most that the producer's warpgroup can have, for its warps that transform slots."""
+        return 88 if self.warps * self.consumers == 8 else 168
 
     @property
     def options(self) -> dict[str, int]:
@@ -103,51 +108,52 @@ WEIGHT_SHAPES = (
 )
 
 
-def stage_rows(shape: Shape, halo: Halo | None) -> int:
-    return shape.m // halo.box * halo.slabs + halo.run * shape.n if halo else shape.m + shape.n
+@dataclass(frozen=True)
+class Slot:
+    """What a loader puts in the ring for one step. The operand that has a halo lies in slabs."""
 
+    k: int
+    bytes: int
+    slab_rows: int
+    parts: int = 1
+    slabs: int = 1
+    slab_bytes: int = 0
+    widest: int = 1  # slabs in one matrix
+    from_registers: bool = False
 
-def stage_bytes(problem: ConvProblem, shape: Shape, k: int, halo: Halo | None = None) -> int:
-    if halo and problem.direction is Direction.BACKWARD_WEIGHT:
-        return (shape.m * k + shape.n // halo.run * k // halo.box * halo.slabs) * problem.dtype.itemsize
-    return stage_rows(shape, halo) * k * problem.dtype.itemsize
+    def ring_slabs(self, stages: int) -> int:
+        return cdiv(stages * self.slabs, slab_multiple(self.widest)) * slab_multiple(self.widest)
 
+    def spare_bytes(self, shared_bytes: int, stages: int = MIN_STAGES) -> int:
+        padding = (self.ring_slabs(stages) - stages * self.slabs) * self.slab_bytes
+        return shared_bytes - _RESERVED_BYTES - stages * self.bytes - padding
 
-def stages(shared_bytes: int, one_stage: int) -> int:
-    return min((shared_bytes - _RESERVED_BYTES) // one_stage, _MAX_STAGES)
-
-
-def spare_bytes(shared_bytes: int, one_stage: int) -> int:
-    """Beside the shortest ring."""
-    return shared_bytes - _RESERVED_BYTES - MIN_STAGES * one_stage
+    def stages(self, shared_bytes: int) -> int:
+        return max(stages for stages in range(_MAX_STAGES + 1) if self.spare_bytes(shared_bytes, stages) >= 0)
 
 
 def config(
-    problem: ConvProblem,
-    shape: Shape,
-    k: int,
-    slice_width: int,
-    shared_bytes: int,
-    producer_registers: int,
-    halo: Halo | None = None,
+    problem: ConvProblem, shape: Shape, slot: Slot, slice_width: int, shared_bytes: int, producer_registers: int
 ) -> Config:
     """`shared_bytes` is what the ring may use."""
-    one_stage, weight = stage_bytes(problem, shape, k, halo), problem.direction is Direction.BACKWARD_WEIGHT
+    stages = slot.stages(shared_bytes)
     plain = Config(
         m=shape.m,
         widths=shape.widths,
         n=shape.n,
-        k=k,
+        k=slot.k,
         accumulator=TRITON_TYPES[problem.accumulator],
         promotes=problem.dtype in dtypes.FP8,
-        stages=stages(shared_bytes, one_stage),
-        stage_bytes=one_stage,
+        stages=stages,
+        stage_bytes=slot.bytes,
         consumers=shape.consumers,
         consumer_registers=(_REGISTERS - producer_registers) // 2,
         producer_registers=producer_registers,
-        parts=(halo.box if weight else halo.run) if halo else 1,
-        slabs=halo.slabs if halo else 1,
-        slab_rows=(k if weight else shape.m) // (halo.box if halo else 1),
+        parts=slot.parts,
+        slabs=slot.slabs,
+        ring_slabs=slot.ring_slabs(stages),
+        slab_rows=slot.slab_rows,
+        from_registers=slot.from_registers,
         slice_width=slice_width,
     )
     return map_leaves(tl.constexpr, plain)

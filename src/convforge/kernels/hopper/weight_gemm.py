@@ -1,8 +1,12 @@
 """Backward weight: [channels of dy] x [taps and channels of x], summed over the pixels.
 
 A step is one box of pixels. The tile's columns are chunks, each a few channels under one tap, so a
-layer with few channels still fills a wide tile and reads dy once for several taps. With a halo,
-they are a run of taps along the last axis, and x is read once too.
+layer with few channels still fills a wide tile and reads dy once for several taps. There is a kernel
+for each way of filling a slot:
+
+    chunks      a copy of x for each chunk
+    halo        the chunks are a run of taps along the last axis, so x is read once too
+    transposed  as chunks, for TF32, whose copies wgmma cannot read as they arrive
 """
 
 from typing import Any, NamedTuple
@@ -14,7 +18,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from ...runtime.gluon import as_box, sync_warps, tma_load, widened
 from ..common import taps
 from ..common.access import unravel
-from . import pieces, pipeline
+from . import pieces, pipeline, transposing
 from .pipeline import Config, Ring, Stages
 from .weight_result import PIECE_GAP, Filter, store_piece, store_whole
 
@@ -24,10 +28,10 @@ class WeightJob(NamedTuple):
     cuts: pieces.Cuts
     partial: Any  # a pointer to the pieces; None where every tile is whole
     axes: Any
-    halo: Any  # constant: the last axis, which the tensor maps then have first; or None
+    outermost: Any  # constant: the axis that the tensor maps have first
     overhangs: Any  # whether any box passes the end of dy
-    dy: Any  # tensor map [N, spatial..., G * filters]
-    x: Any  # tensor map [N, spatial..., G * channels]
+    dy: Any  # tensor map [N, spatial..., G * filters] or [N, spatial..., G, filters]
+    x: Any  # likewise
 
 
 class Item(NamedTuple):
@@ -58,7 +62,9 @@ def _chunk_offset(job: WeightJob, item: Item, i: gl.constexpr, C: Config) -> gl.
     offset = ()
     for axis in gl.static_range(1, len(job.axes)):
         offset += (digits[axis] * job.axes[axis].move.value - job.axes[axis].shift,)
-    return offset + (item.group * job.result.channels + digits[0] * C.slice_width,)
+    return offset + pipeline.channel_corner(
+        job.x, len(job.axes), item.group, job.result.channels, digits[0] * C.slice_width
+    )
 
 
 @gluon.constexpr_function
@@ -71,75 +77,131 @@ def _load_x(
     job: WeightJob,
     origin: gl.tuple,
     offset: gl.tuple,
-    ready: gl.shared_memory_descriptor,
+    full: gl.shared_memory_descriptor,
     to: gl.shared_memory_descriptor,
 ) -> None:
     corner = (origin[0],)
     for axis in gl.static_range(1, len(origin)):
         corner += (origin[axis] * job.axes[axis].step + offset[axis - 1],)
-    tma_load(job.x, taps.outermost(corner, job.halo) + (offset[-1],), ready, to)
+    tma_load(job.x, taps.outermost(corner, job.outermost) + offset[len(origin) - 1 :], full, to)
 
 
 @gluon.jit
-def _load(job: WeightJob, item: Item, ring: Ring, step: gl.tensor, C: Config) -> gl.tensor:
-    offsets = (_chunk_offset(job, item, 0, C),)
-    for i in gl.static_range(1, C.n // C.slice_width if job.halo is None else 1):
+def _load_dy(job: WeightJob, item: Item, j: gl.tensor, ring: Ring, step: gl.tensor, C: Config) -> gl.tuple:
+    """Starts step j. Returns its box, its slot and that slot's barrier."""
+    origin = taps.box_origin(job.axes, item.first_box + j)
+    slot, full = pipeline.acquire(ring, step + j, C)
+    corner = taps.outermost(origin, job.outermost)
+    corner += pipeline.channel_corner(job.dy, len(origin), item.group, job.result.filters, item.row)
+    tma_load(job.dy, corner, full, as_box(ring.a.index(slot), job.dy))
+    return origin, slot, full
+
+
+@gluon.jit
+def _load_chunks(job: WeightJob, item: Item, ring: Ring, step: gl.tensor, C: Config) -> gl.tensor:
+    offsets = ()
+    for i in gl.static_range(C.n // C.slice_width):
         offsets += (_chunk_offset(job, item, i, C),)
     for j in range(item.boxes):
-        origin = taps.box_origin(job.axes, item.first_box + j)
-        slot, ready = pipeline.acquire(ring, step + j, C)
-        corner = taps.outermost(origin, job.halo) + (item.group * job.result.filters + item.row,)
-        tma_load(job.dy, corner, ready, as_box(ring.a.index(slot), job.dy))
-        if job.halo is not None:
-            _load_x(job, origin, offsets[0], ready, as_box(ring.b[0].index(slot * C.slabs), job.x))
-        else:
-            for piece in gl.static_range(len(C.widths)):
-                chunks = as_box(ring.b[piece].index(slot), job.x, C.widths[piece] // C.slice_width)
-                for i in gl.static_range(C.widths[piece] // C.slice_width):
-                    offset = offsets[_chunks_before(C.widths, piece, C.slice_width) + i]
-                    _load_x(job, origin, offset, ready, chunks.index(i))
+        origin, slot, full = _load_dy(job, item, j, ring, step, C)
+        for piece in gl.static_range(len(C.widths)):
+            chunks = as_box(ring.b[piece].index(slot), job.x, C.widths[piece] // C.slice_width)
+            for i in gl.static_range(C.widths[piece] // C.slice_width):
+                offset = offsets[_chunks_before(C.widths, piece, C.slice_width) + i]
+                _load_x(job, origin, offset, full, chunks.index(i))
     return step + item.boxes
 
 
 @gluon.jit
-def _trim(job: WeightJob, item: Item, j: gl.tensor, ring: Ring, slot: gl.tensor, C: Config) -> gl.tensor:
-    """Past its end dy is zero but x may not be, and zero times NaN would reach taps that never read it.
+def _load_halo(job: WeightJob, item: Item, ring: Ring, step: gl.tensor, C: Config) -> gl.tensor:
+    offset = _chunk_offset(job, item, 0, C)
+    for j in range(item.boxes):
+        origin, slot, full = _load_dy(job, item, j, ring, step, C)
+        _load_x(job, origin, offset, full, as_box(ring.b[0].index(slot * C.slabs), job.x))
+    return step + item.boxes
 
-    Such rows of x are cleared. Along a halo other taps need them, so those slabs are not multiplied.
-    """
+
+@gluon.jit
+def _in_dy(job: WeightJob, origin: gl.tuple, rows: gl.tensor) -> gl.tensor:
+    """Past its end dy is zero but x may not be, and zero times NaN would reach taps that never read it."""
+    offsets, inside = taps.box_offsets(job.axes, rows), True
+    for i in gl.static_range(1, len(origin)):
+        inside &= origin[i] + offsets[i] < job.axes[i].length
+    return inside
+
+
+@gluon.jit
+def _clear_overhang(
+    job: WeightJob, origin: gl.tuple, ring: Ring, slot: gl.tensor, AXES: gl.constexpr, C: Config
+) -> None:
+    """Clear the rows of x that lie past dy, if the box crosses its end along one of the first `AXES`."""
+    crosses = False
+    for i in gl.static_range(1, AXES):
+        crosses |= origin[i] + (1 << job.axes[i].log_box) > job.axes[i].length
+    if crosses:
+        lanes: gl.constexpr = C.slice_width // 8
+        layout: gl.constexpr = gl.BlockedLayout([1, 8], [32 // lanes, lanes], [gl.num_warps(), 1], [1, 0])
+        inside = _in_dy(job, origin, gl.arange(0, C.slab_rows, gl.SliceLayout(1, layout))[:, None])
+        for slab in range(C.slabs):
+            for piece in gl.static_range(len(ring.b)):
+                x = ring.b[piece].index(slot * C.slabs + slab)
+                x.store(gl.where(inside, x.load(layout), 0.0))
+        hopper.fence_async_shared()
+        sync_warps()
+
+
+@gluon.jit
+def _trim_chunks(job: WeightJob, item: Item, j: gl.tensor, ring: Ring, slot: gl.tensor, C: Config) -> gl.tensor:
+    if job.overhangs != 0:
+        _clear_overhang(job, taps.box_origin(job.axes, item.first_box + j), ring, slot, len(job.axes), C)
+    return gl.to_tensor(C.parts)
+
+
+@gluon.jit
+def _trim_halo(job: WeightJob, item: Item, j: gl.tensor, ring: Ring, slot: gl.tensor, C: Config) -> gl.tensor:
+    """Along the halo other taps need the rows past dy, so those slabs of dy are not multiplied."""
     live = gl.to_tensor(C.parts)
     if job.overhangs != 0:
-        origin, crosses = taps.box_origin(job.axes, item.first_box + j), False
-        for i in gl.static_range(1, len(origin) - (job.halo is not None)):
-            crosses |= origin[i] + (1 << job.axes[i].log_box) > job.axes[i].length
-        if crosses:
-            lanes: gl.constexpr = C.slice_width // 8
-            layout: gl.constexpr = gl.BlockedLayout([1, 8], [32 // lanes, lanes], [gl.num_warps(), 1], [1, 0])
-            offsets = taps.box_offsets(job.axes, gl.arange(0, C.slab_rows, gl.SliceLayout(1, layout))[:, None])
-            inside = True
-            for i in gl.static_range(1, len(origin)):
-                inside &= origin[i] + offsets[i] < job.axes[i].length
-            for slab in range(C.slabs):
-                for piece in gl.static_range(len(ring.b)):
-                    x = ring.b[piece].index(slot * C.slabs + slab)
-                    x.store(gl.where(inside, x.load(layout), 0.0))
-            hopper.fence_async_shared()
-            sync_warps()
+        origin = taps.box_origin(job.axes, item.first_box + j)
+        _clear_overhang(job, origin, ring, slot, len(job.axes) - 1, C)
         live = job.axes[-1].length - origin[-1]
     return live
 
 
 @gluon.jit
-def _operands(
-    job: WeightJob, ring: Ring, slot: gl.tensor, slab: gl.constexpr, piece: gl.constexpr, C: Config
-) -> gl.tuple:
-    if job.halo is None:
-        dy, x = ring.a.index(slot), ring.b[piece].index(slot)
-    else:  # for one slab of dy, the next slab of x is the next tap
-        dy = ring.a.index(slot).slice(slab * C.slab_rows, C.slab_rows)
-        first = ring.b[0].index(slot * C.slabs + slab + _chunks_before(C.widths, piece, C.slice_width))
-        x = widened(first, C.slab_rows, C.widths[piece])
-    return dy.permute((1, 0)), x
+def _transpose(
+    job: WeightJob, item: Item, j: gl.tensor, ring: Ring, slot: gl.tensor, me: gl.constexpr, C: Config
+) -> None:
+    kept = gl.to_tensor(-1)
+    if job.overhangs != 0:
+        rows = gl.arange(0, C.k, gl.BlockedLayout([1], [32], [1], [0]))
+        kept = gl.sum(_in_dy(job, taps.box_origin(job.axes, item.first_box + j), rows).to(gl.int32) << rows, 0)
+    transposing.transpose_share([x.index(slot) for x in ring.b], me, kept, True)
+
+
+@gluon.jit
+def _chunk_operands(job: WeightJob, ring: Ring, slot: gl.tensor, part: gl.constexpr, C: Config) -> gl.tuple:
+    return ring.a.index(slot).permute((1, 0)), [x.index(slot) for x in ring.b]
+
+
+@gluon.jit
+def _halo_operands(job: WeightJob, ring: Ring, slot: gl.tensor, slab: gl.constexpr, C: Config) -> gl.tuple:
+    """For one slab of dy, the next slab of x is the next tap."""
+    x = ()
+    for i in gl.static_range(len(C.widths)):
+        x += (
+            widened(
+                ring.b[0], slot, C.slabs, slab + _chunks_before(C.widths, i, C.slice_width), [C.slab_rows, C.widths[i]]
+            ),
+        )
+    return ring.a.index(slot).slice(slab * C.slab_rows, C.slab_rows).permute((1, 0)), x
+
+
+@gluon.jit
+def _transposed_operands(job: WeightJob, ring: Ring, slot: gl.tensor, part: gl.constexpr, C: Config) -> gl.tuple:
+    rows: gl.constexpr = C.k // C.parts
+    dy = transposing.first_operand(ring.a.index(slot).slice(part * rows, rows))
+    return dy, [transposing.second_operand(x.index(slot)).slice(part * rows, rows) for x in ring.b]
 
 
 @gluon.jit
@@ -151,10 +213,23 @@ def _finish(job: WeightJob, item: Item, slices: gl.tuple, own: gl.tuple, lap: gl
 
 
 @gluon.jit
-def weight_gemm(job: WeightJob, C: Config) -> None:
-    a = pipeline.matrices(job.dy, C.stages, C.k, C.m)
-    if job.halo is None:
-        b = [pipeline.matrices(job.x, C.stages, C.k, width) for width in C.widths]
-    else:
-        b = (pipeline.matrices(job.x, C.stages * C.slabs, C.slab_rows, C.slice_width),)
-    pipeline.run(Stages(_count, _locate, _load, None, _trim, _operands, _finish), job, a, b, ((), ()), C)
+def _run(S: Stages, job: WeightJob, x: gl.tuple, C: Config) -> None:
+    pipeline.run(S, job, pipeline.matrices(job.dy, C.stages, C.k, C.m), x, ((), ()), C)
+
+
+@gluon.jit
+def weight_gemm_chunks(job: WeightJob, C: Config) -> None:
+    x = [pipeline.matrices(job.x, C.stages, C.k, width) for width in C.widths]
+    _run(Stages(_count, _locate, _load_chunks, None, None, _trim_chunks, _chunk_operands, _finish), job, x, C)
+
+
+@gluon.jit
+def weight_gemm_halo(job: WeightJob, C: Config) -> None:
+    x = (pipeline.matrices(job.x, C.ring_slabs, C.slab_rows, C.slice_width),)
+    _run(Stages(_count, _locate, _load_halo, None, None, _trim_halo, _halo_operands, _finish), job, x, C)
+
+
+@gluon.jit
+def weight_gemm_transposed(job: WeightJob, C: Config) -> None:
+    x = [pipeline.matrices(job.x, C.stages, C.k, width) for width in C.widths]
+    _run(Stages(_count, _locate, _load_chunks, _transpose, None, None, _transposed_operands, _finish), job, x, C)

@@ -8,17 +8,16 @@ import triton.language as tl
 
 from ...problem.conv import ConvProblem
 from ...runtime.device import Device
-from ...runtime.gluon import CAN_WIDEN
 from ...runtime.steps import Launch
 from ..common import arguments
 from ..common.access import Target
 from ..common.staging import detoured, staged
 from ..common.sums import routed
 from ..family import Offer, Recipe, Refusal, next_power_of_2
-from . import groups, maps, tiles
+from . import maps, tiles
 from .pieces import Cutting
 from .tiles import Shape
-from .weight_gemm import WeightJob, weight_gemm
+from .weight_gemm import WeightJob, weight_gemm_chunks, weight_gemm_halo, weight_gemm_transposed
 from .weight_result import PIECE_GAP, Filter, add_pieces
 from .weight_tiling import WeightTiling
 
@@ -28,14 +27,7 @@ _LARGE_FILTER = 1 << 19  # elements; scattering fewer costs less than one more l
 _PRODUCER_REGISTERS = 88  # it keeps the coordinates of every chunk
 
 
-def _merged(problem: ConvProblem, n: int) -> ConvProblem:
-    """The products of `n` groups at once. Its epilogue and results stay those of the given groups."""
-    count, filters, channels, *window = problem.sizes
-    sizes = (count // n, filters * n, channels * n, *window)
-    return replace(problem, a=groups.image(problem.a, n), b=groups.image(problem.b, n), sizes=sizes)
-
-
-def _result(given: ConvProblem, tiling: WeightTiling, targets: tuple[Target, ...]) -> Filter:
+def _result(tiling: WeightTiling, targets: tuple[Target, ...]) -> Filter:
     problem = tiling.problem
     return Filter(
         counts=tuple(map(arguments.divisor, tiling.counts)),
@@ -43,8 +35,7 @@ def _result(given: ConvProblem, tiling: WeightTiling, targets: tuple[Target, ...
         last_chunk=tiling.chunks * problem.taps - 1,
         filters=problem.sizes[1],
         channels=arguments.vector_length(problem.depth),
-        blocks=tuple(map(arguments.divisor, given.sizes[1:3])) if problem.groups < given.groups else None,
-        epilogue=arguments.epilogue_hook(given.epilogue, tiling.device),
+        epilogue=arguments.epilogue_hook(problem.epilogue, tiling.device),
         targets=targets,
     )
 
@@ -64,38 +55,38 @@ def _adding(tiling: WeightTiling, cutting: Cutting, *args: object) -> Launch:
     return Launch("reduce", add_pieces, math.prod(counts), args, {"num_warps": depth * block // 1024})
 
 
-def _build(recipe: Recipe, given: ConvProblem, tiling: WeightTiling, cutting: Cutting) -> None:
+def _build(recipe: Recipe, tiling: WeightTiling, cutting: Cutting) -> None:
     tiling = replace(tiling, problem=staged(recipe, tiling.problem, *maps.needs_staging(tiling.problem)))
     problem, device, shape, cover, halo = tiling.problem, recipe.device, tiling.shape, tiling.cover, tiling.halo
     partial = maps.pointer(recipe.scratch(problem.accumulator, (_partial_sums(shape, cutting),), (0,)))
-    large = math.prod(given.sizes) >= _LARGE_FILTER
-    with detoured(recipe, given, large) as given, routed(recipe, given.sizes, given.results) as targets:
-        result = _result(given, tiling, targets)
+    large = math.prod(problem.sizes) >= _LARGE_FILTER
+    with detoured(recipe, problem, large) as final, routed(recipe, final.sizes, final.results) as targets:
+        result = _result(tiling, targets)
         job = WeightJob(
             result=result if cutting.whole else result._replace(epilogue=None, targets=None),
             cuts=cutting.argument(),
             partial=partial if cutting.cut else None,
             axes=replace(cover, halo=halo and replace(halo, run=1)).axes(),  # chunks count single taps
-            halo=halo and tl.constexpr(halo.axis),
+            outermost=tl.constexpr(cover.order[0]),
             overhangs=int(cover.overhangs),
-            dy=maps.image(problem.b.tensor, cover, [1] * len(cover.box), shape.m),
-            x=maps.source(problem.a.tensor, cover, tiling.chunk),
+            dy=maps.image(problem.b.tensor, cover, [1] * len(cover.box), shape.m, problem.tf32),
+            x=maps.source(problem.a.tensor, cover, tiling.chunk, problem.tf32),
         )
-        config = tiles.config(
-            problem, shape, tiling.pixels, tiling.chunk, device.shared_bytes, _PRODUCER_REGISTERS, halo
-        )
+        registers = shape.spare_registers if tiling.transposes else _PRODUCER_REGISTERS
+        config = tiles.config(problem, shape, tiling.slot, tiling.chunk, device.shared_bytes, registers)
+        kernel = weight_gemm_halo if halo else weight_gemm_transposed if tiling.transposes else weight_gemm_chunks
         programs = min(cutting.programs, device.processors) if cutting.whole else cutting.programs
-        recipe.steps.append(Launch(shape.name, weight_gemm, programs, (job, config), shape.options))
+        recipe.steps.append(Launch(shape.name, kernel, programs, (job, config), shape.options))
         if cutting.cut:
             recipe.steps.append(_adding(tiling, cutting, result, job.cuts, partial))
 
 
 def _fault(tiling: WeightTiling) -> str | None:
     problem, shape, filters = tiling.problem, tiling.shape, tiling.problem.sizes[1]
-    if problem.dtype.itemsize != 2:
-        return "backward weight needs both operands transposed, which wgmma does for 16 bits only"
-    if tiling.halo and (tiling.halo.run == 1 or not CAN_WIDEN):
-        return "it needs Triton 3.6, and a run of neighbouring taps at stride 1"
+    if problem.dtype.itemsize == 1:
+        return "backward weight needs both operands transposed, which wgmma does not do for 8 bits"
+    if tiling.halo and (tiling.halo.run == 1 or tiling.transposes):
+        return "it needs 16 bits, and a run of neighbouring taps at stride 1"
     if shape.n == 32 and (problem.depth > 32 or problem.taps > 1):
         return "it is for at most 32 channels under one tap"
     if shape.m > 64 and filters <= shape.m // 2:
@@ -105,14 +96,12 @@ def _fault(tiling: WeightTiling) -> str | None:
     return None
 
 
-def offer(given: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
-    if (merged := groups.count(given, 64)) is None:
-        return Refusal(shape.name, "TMA needs each group, or run of groups, to start on 16 bytes")
-    tiling = WeightTiling(_merged(given, merged), shape, device)
+def offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
+    tiling = WeightTiling(problem, shape, device)
     name = tiling.shape.name
     if fault := _fault(tiling):
         return Refusal(name, fault)
     if _partial_sums(tiling.shape, cutting := tiling.cutting()) >= 2**31:
         return Refusal(name, "it counts the sums of its slices in 32 bits")
-    build = functools.partial(_build, given=given, tiling=tiling, cutting=cutting)
+    build = functools.partial(_build, tiling=tiling, cutting=cutting)
     return Offer(name, build, tiling.seconds(cutting), tiling.rate(), shape.size_class)

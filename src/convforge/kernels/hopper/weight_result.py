@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..common.access import await_inputs, divide, finish, unravel
+from ..common.access import await_inputs, finish, unravel
 from . import pieces
 from .pipeline import Config
 
@@ -23,7 +23,6 @@ class Filter(NamedTuple):
     last_chunk: Any
     filters: Any
     channels: Any
-    blocks: Any  # divisors: the filters and the channels of one of the merged groups; or None
     epilogue: Any
     targets: Any  # like the epilogue, None in a kernel that leaves only pieces
 
@@ -42,11 +41,6 @@ def _deliver(
     digits = unravel(chunk, result.chunks)
     columns = digits[0] * WIDTH + within
     index, inside = (group, rows, columns), (True, rows < result.filters, columns < result.channels)
-    if result.blocks is not None:  # only the blocks on the diagonal are wanted
-        own, row = divide(rows, result.blocks[0])
-        other, column = divide(columns, result.blocks[1])
-        index = (group * divide(result.filters, result.blocks[0])[0] + own, row, column)
-        inside = (True, inside[1], inside[2] & (own == other))
     for axis in tl.static_range(1, len(digits)):
         index, inside = index + (digits[axis],), inside + (True,)
     finish(result.epilogue, result.targets, (value,), index, inside, index)

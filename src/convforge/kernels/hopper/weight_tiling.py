@@ -11,7 +11,7 @@ from ..common.boxes import Cover, Halo
 from ..family import cdiv
 from . import cost, maps
 from .pieces import Cutting, cuttings, evenly
-from .tiles import Shape
+from .tiles import Shape, Slot
 
 _MAX_HALO_COLUMNS = 320
 _SLAB_ROWS = 16  # the depth of one wgmma
@@ -24,15 +24,19 @@ _PIECE_STORE, _FINAL_STORE = 4, 12
 
 @dataclass(frozen=True)
 class WeightTiling:
-    problem: ConvProblem  # with its groups merged
+    problem: ConvProblem
     kind: Shape  # one with a halo has no widths yet
     device: Device
+
+    @property
+    def transposes(self) -> bool:
+        return self.problem.dtype.itemsize == 4
 
     @property
     def chunk(self) -> int:
         """Channels of x in one TMA load."""
         depth = self.problem.depth
-        return 32 if cdiv(depth, 32) % 2 and depth < 256 else 64
+        return 32 if self.transposes or (cdiv(depth, 32) % 2 and depth < 256) else 64
 
     @property
     def chunks(self) -> int:
@@ -42,6 +46,8 @@ class WeightTiling:
     @property
     def pixels(self) -> int:
         """In one step."""
+        if self.transposes:
+            return 32
         return 128 if self.kind.halo or self.kind.m + self.kind.n <= 192 else 64
 
     @cached_property
@@ -60,9 +66,25 @@ class WeightTiling:
             return self.kind
         return replace(self.kind, widths=tuple(bit for bit in (256, 128, 64, 32) if self.halo.run * self.chunk & bit))
 
+    @property
+    def slot(self) -> Slot:
+        shape, halo, size = self.shape, self.halo, self.problem.dtype.itemsize
+        if halo is None:
+            parts = 2 if self.transposes else 1
+            return Slot(
+                self.pixels,
+                (shape.m + shape.n) * self.pixels * size,
+                self.pixels,
+                parts,
+                from_registers=self.transposes,
+            )
+        slab = _SLAB_ROWS * self.chunk * size
+        total = shape.m * self.pixels * size + halo.slabs * slab
+        return Slot(self.pixels, total, _SLAB_ROWS, halo.box, halo.slabs, slab, shape.widths[0] // self.chunk)
+
     @cached_property
     def cover(self) -> Cover:
-        return boxes.cover(self.problem, self.pixels, maps.MAX_BOX, self.halo)
+        return boxes.cover(self.problem, self.pixels, maps.LIMITS, self.halo)
 
     @property
     def counts(self) -> tuple[int, int, int]:
@@ -78,13 +100,14 @@ class WeightTiling:
 
     def _step(self, outside: float) -> cost.Step:
         problem, shape, halo, padded = self.problem, self.shape, self.halo, self.chunks * self.chunk
-        dy, x = shape.m // 64, halo.slabs / halo.box if halo else shape.n // self.chunk
+        dy, x = shape.m * problem.dtype.itemsize // 128, halo.slabs / halo.box if halo else shape.n // self.chunk
         ragged = x * _OUTSIDE_ROW * outside
         if problem.groups == 1:
             ragged += dy * (1 - problem.sizes[1] / self.counts[1] / shape.m) + x * (1 - problem.depth / padded)
         if problem.taps > 1:
             ragged += x * (_SHIFTED_ROW + (0 if halo else _REPEATED_ROW * max(1 - padded / shape.n, 0)))
-        return cost.Step(self.pixels * problem.dtype.itemsize, (dy + x) * self.pixels, ragged * self.pixels, dy + x)
+        step = cost.Step(self.pixels * problem.dtype.itemsize, (dy + x) * self.pixels, ragged * self.pixels, dy + x)
+        return replace(step, squares=x) if self.transposes else step
 
     def seconds(self, cutting: Cutting) -> float:
         shape, processors = self.shape, self.device.processors

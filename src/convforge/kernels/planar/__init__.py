@@ -6,6 +6,7 @@ import triton.language as tl
 
 from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
+from ...problem.strided import VECTOR_BYTES
 from ...runtime.device import Device
 from ...runtime.steps import Launch
 from ..common import arguments, products, splits
@@ -15,8 +16,12 @@ from ..common.sums import Tiling, routed
 from ..family import Offer, Recipe, Refusal, cdiv, next_power_of_2, ranked
 from .kernels import planar_taps, planar_weight
 
-_LEAST_ALIGNMENT = 8  # bytes; narrower loads cost more than a repack
-_FLOPS_PER_SECOND = 3.4e12  # on one processor
+_LEAST_VECTOR = 8  # bytes; planes that start on fewer are read an element at a time
+# On one processor, forward and in backward weight. TF32 operands pass through registers to be rounded.
+_FLOPS_PER_SECOND, _TF32_FLOPS_PER_SECOND = (3.2e12, 2.6e12), (3.4e11, 6.5e11)
+_NARROW_LOADS = 0.65  # of that speed, with less than a whole vector
+_LEAST_SLICE = 256  # pixels
+_SECONDS_PER_ELEMENT = 1.5e-10
 _BYTES_PER_SECOND = 2e10
 
 
@@ -75,15 +80,23 @@ def _side(length: int) -> int:
     return min(max(next_power_of_2(length), 32), 128)
 
 
-def _tiles(problem: ConvProblem) -> list[tuple[int, ...]]:
+def _tiles(problem: ConvProblem, gathers: bool) -> list[tuple[int, ...]]:
     """The likely best first."""
     step = 128 // max(problem.dtype.itemsize, 2)
     if problem.direction is Direction.BACKWARD_WEIGHT:
         m, n = map(_side, problem.sizes[1:3])
         tiles = [(min(m, 64), min(n, 64), step), (m, n, step)]
-        return list(dict.fromkeys(tiles[::-1] if min(problem.sizes[1:3]) > 128 else tiles))
+        return list(dict.fromkeys(tiles[::-1] if min(problem.sizes[1:3]) > 128 or gathers else tiles))
     m, step = _side(problem.columns), min(step, _side(problem.depth))
-    return list(dict.fromkeys([(m, 256 if m == 32 else 128, step), (min(m, 64), 128, step)]))
+    return list(dict.fromkeys([(m, 256 if m == 32 else 128, step), (min(m, 64), 128, step), (min(m, 64), 32, step)]))
+
+
+def _is_small(problem: ConvProblem, tile: tuple[int, ...], device: Device) -> bool:
+    if problem.direction is Direction.BACKWARD_WEIGHT:  # a slice would store more than it reads
+        tiles = problem.groups * cdiv(problem.sizes[1], tile[0]) * cdiv(problem.depth, tile[1])
+        return tiles * problem.pixels < _LEAST_SLICE * 2 * device.processors
+    tiles = math.prod(problem.sizes[:2]) * cdiv(problem.columns, tile[0]) * cdiv(problem.sizes[PIXELS], tile[1])
+    return tiles < device.processors / 2
 
 
 def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
@@ -92,10 +105,22 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
         return [Refusal("planar", "it is for 1x1 filters at stride 1 without padding, on tensor cores")]
     flat = flattened(problem)
     images = () if flat is None else (flat.a.tensor, flat.b.tensor)[: 1 + weight]
-    if flat is None or any(t.strides[PIXELS] != 1 or t.vector_bytes(PIXELS) < _LEAST_ALIGNMENT for t in images):
-        return [Refusal("planar", f"it needs channels-first images whose planes start on {_LEAST_ALIGNMENT} bytes")]
-    others = problem.sizes[1 if weight else CHANNELS]
-    moved = problem.groups * (max(problem.depth, 16) + max(others, 16)) * problem.dtype.itemsize
-    rate = max(problem.flops_per_pixel / _FLOPS_PER_SECOND, moved / _BYTES_PER_SECOND) / device.processors
-    tiles = {f"planar_{'x'.join(map(str, tile))}": tile for tile in _tiles(flat)}
-    return ranked(_build_weight if weight else _build_taps, flat, tiles, rate)
+    if flat is None or any(t.strides[PIXELS] != 1 for t in images):
+        return [Refusal("planar", "it needs channels-first images without gaps in their planes")]
+    others, size = problem.sizes[1 if weight else CHANNELS], problem.dtype.itemsize
+    moved = problem.groups * (max(problem.depth, 16) + max(others, 16)) * size
+    speed = (_TF32_FLOPS_PER_SECOND if size == 4 else _FLOPS_PER_SECOND)[weight]
+    vector = min(tensor.vector_bytes(PIXELS) for tensor in images)
+    if size == 4 and vector < _LEAST_VECTOR:
+        return [Refusal("planar", f"for TF32 it needs planes that start on {_LEAST_VECTOR} bytes")]
+    speed *= 1 if vector == VECTOR_BYTES or size == 4 else _NARROW_LOADS
+    seconds = max(problem.flops_per_pixel / speed, moved / _BYTES_PER_SECOND)
+    if vector < _LEAST_VECTOR:
+        elements = problem.depth * cdiv(others, 128) + others * (cdiv(problem.depth, 128) if weight else 1)
+        seconds = max(seconds, problem.groups * elements * _SECONDS_PER_ELEMENT)
+    rate = seconds / device.processors
+    tiles = _tiles(flat, vector < _LEAST_VECTOR)
+    if _is_small(flat, tiles[0], device):
+        tiles.sort(key=math.prod)
+    named = {f"planar_{'x'.join(map(str, tile))}": tile for tile in tiles}
+    return ranked(_build_weight if weight else _build_taps, flat, named, rate)

@@ -1,6 +1,7 @@
 """The portable family: plain Triton for any GPU, and for every valid problem."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -8,12 +9,14 @@ import triton.language as tl
 
 from ...problem.conv import ConvProblem, Operand
 from ...problem.geometry import Direction
+from ...problem.strided import VECTOR_BYTES
 from ...runtime.device import Device
 from ...runtime.steps import Launch
 from ..common import arguments, boxes, products, splits
 from ..common.arguments import CHANNELS
 from ..common.staging import staged, with_passes
 from ..common.sums import routed
+from ..common.terms import terms
 from ..family import Offer, Recipe, Refusal, cdiv, next_power_of_2
 from .gemm import tap_gemm, weight_gemm
 
@@ -21,7 +24,9 @@ from .gemm import tap_gemm, weight_gemm
 _MULTIPLY_ADDS_PER_SECOND = {1: 2e12, 2: 2e12, 4: 5e11, 8: 1e11}
 _IEEE_MULTIPLY_ADDS_PER_SECOND = 1.2e11
 _LOAD_BYTES_PER_SECOND = 3.5e10
+_GATHER_SECONDS = 1.5e-10  # for an element
 _TILE_SECONDS = 1e-6
+_FEW_READS = 2
 _RESIDENT = 2  # programs on one processor
 
 
@@ -69,7 +74,27 @@ def _worth_staging(problem: ConvProblem, factor: Operand, reads: float, along: t
     scattered = tensor.sizes[CHANNELS] >= 8 and not any(tensor.strides[axis] == 1 for axis in along)
     if factor.prologue is not None and products.needs_plain_operands(problem):
         return True
-    return reads > 2 and (factor.prologue is not None or scattered)
+    return reads > _FEW_READS and (factor.prologue is not None or scattered)
+
+
+def _overlap(problem: ConvProblem) -> float:
+    """How many taps read an element of `a`."""
+    strides = 1 if problem.direction is Direction.BACKWARD_DATA else math.prod(axis.stride for axis in problem.window)
+    return problem.taps / strides
+
+
+def _gathers(problem: ConvProblem, shape: Shape) -> bool:
+    """Whether the tap kernel reads a channels-first image as it lies, since few tiles and taps read each element."""
+    reads = _overlap(problem) * cdiv(problem.columns, shape.n)
+    scattered = not problem.a.tensor.contiguous_along(CHANNELS)
+    return scattered and reads <= _FEW_READS and problem.direction is not Direction.BACKWARD_WEIGHT
+
+
+def _fills_no_vector(problem: ConvProblem) -> bool:
+    """Whether a pixel's channels are read an element at a time, even where they are neighbours."""
+    tensor = problem.a.tensor
+    unaligned = tensor.contiguous_along(CHANNELS) and tensor.vector_bytes(CHANNELS) < VECTOR_BYTES // 2
+    return unaligned or problem.depth * tensor.dtype.itemsize < VECTOR_BYTES
 
 
 def _launch(recipe: Recipe, problem: ConvProblem, shape: Shape, kernel: object, programs: int, args: tuple) -> None:
@@ -82,7 +107,7 @@ def _launch(recipe: Recipe, problem: ConvProblem, shape: Shape, kernel: object, 
 
 def _build_taps(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
     device, columns = recipe.device, cdiv(problem.columns, shape.n)
-    a = _worth_staging(problem, problem.a, problem.taps * columns, (CHANNELS,))
+    a = _worth_staging(problem, problem.a, _overlap(problem) * columns, (CHANNELS,))
     b = _worth_staging(problem, problem.b, problem.pixels / shape.m, (1, CHANNELS))
     problem = staged(recipe, problem, a, b, pitched=problem.depth >= 8)
     cover = boxes.cover(problem, shape.m)
@@ -95,6 +120,7 @@ def _build_taps(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
             cover.schedule(problem.groups, columns, device.processors * _RESIDENT),
             arguments.vector_length(problem.depth),
             arguments.vector_length(problem.columns),
+            terms(problem, device, problem.blocks) if problem.blocks and problem.dtype.is_floating_point else None,
         )
         _launch(recipe, problem, shape, tap_gemm, cover.boxes * problem.groups * columns, args)
 
@@ -134,10 +160,16 @@ def _offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusa
     per_term = shape.m * shape.n / speed + (shape.m + shape.n) * size / _LOAD_BYTES_PER_SECOND
     if problem.direction is Direction.BACKWARD_WEIGHT:
         groups, rows, columns = _weight_tiles(problem, shape)
+        per_term += _fills_no_vector(problem) * shape.n * _GATHER_SECONDS
         rate = groups * rows * columns * per_term / device.processors
         build = functools.partial(_build_weight, problem=problem, shape=shape)
         return Offer(shape.name, build, rate * problem.pixels, rate, shape.size_class)
     step = _step(problem, device)
+    per_term += (
+        (_gathers(problem, shape) or _fills_no_vector(problem))
+        * shape.m
+        * (_GATHER_SECONDS - size / _LOAD_BYTES_PER_SECOND)
+    )
     per_tap = cdiv(problem.depth, step) * step * per_term
     lanes = problem.groups * cdiv(problem.columns, shape.n)
     cover = boxes.cover(problem, shape.m)
@@ -152,4 +184,10 @@ def _offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusa
 def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     shapes = WEIGHT_SHAPES if problem.direction is Direction.BACKWARD_WEIGHT else TAP_SHAPES
     a, b = (not factor.tensor.contiguous_along(CHANNELS) for factor in (problem.a, problem.b))
-    return with_passes([_offer(problem, device, shape) for shape in shapes], problem, device, a, b)
+    return [
+        reply
+        for shape in shapes
+        for reply in with_passes(
+            [_offer(problem, device, shape)], problem, device, a and not _gathers(problem, shape), b
+        )
+    ]

@@ -7,6 +7,7 @@ from ..common.access import Hook, await_inputs, finish, read_factor, unravel
 from ..common.products import multiply
 from ..common.splits import Split, slice_of
 from ..common.taps import Schedule, box_offsets, box_origin, count_taps, locate, place
+from ..common.terms import Terms, repaired
 
 
 @triton.jit
@@ -18,6 +19,7 @@ def tap_gemm(
     schedule: Schedule,
     depth: tl.tensor,
     width: tl.tensor,
+    exact: Terms,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -58,6 +60,8 @@ def tap_gemm(
         taps = turned
         channel += carry
     index, inside, numbers = place(schedule.axes, tile, rows, columns, width, tile.column)
+    if exact is not None:
+        total = repaired(exact, total, index, inside)
     finish(epilogue, targets, (total,), index, inside, numbers)
 
 

@@ -19,10 +19,14 @@ _MAX_TERMS = 512
 _MAX_ACCUMULATORS = 64 * 160  # in backward weight, where one program holds every term
 _STEP = 32  # terms
 _MAX_UNROLL = 6
-_SECONDS_PER_TERM = 4e-11  # gathered on one processor
+_SECONDS_PER_TERM = 6e-11  # gathered on one processor
 # Where groups lie side by side, no two pixels share a sector. That costs more than this, but it slows the portable
 # kernel as well, whose estimate leaves it out.
 _INTERLEAVED = 1.5
+# Elements of 32 bits take twice the registers, and TF32 is rounded in them: with few terms, and with many.
+_WIDE_TYPE = (2, 3)
+# Backward weight with many terms and too few rows for wgmma runs out of registers: more so if it gathers both sides.
+_SPILLS = (3, 6)
 
 
 def _swapped(problem: ConvProblem) -> bool:
@@ -58,7 +62,8 @@ def _gathered(operand: Operand, device: Device) -> Hook:
 def _launch(
     recipe: Recipe, problem: ConvProblem, name: str, kernel: object, programs: int, warps: int, *args: object
 ) -> None:
-    stages = min(products.stages(problem, recipe.device, 1), 2)
+    # Triton would pipeline a gather of 32 bits, an element to a copy.
+    stages = min(products.stages(problem, recipe.device, 1), 2 if problem.dtype.itemsize < 4 else 1)
     args = (*args, *products.constants(problem, recipe.device))
     recipe.steps.append(Launch(name, kernel, programs, args, {"num_warps": warps, "num_stages": stages}))
 
@@ -128,6 +133,9 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     rate = problem.groups * cdiv(_width(problem), width) * (terms + width) * _SECONDS_PER_TERM / device.processors
     if problem.groups > 1 and problem.a.tensor.strides[0] < problem.a.tensor.strides[-1]:
         rate *= _INTERLEAVED
+    rate *= _WIDE_TYPE[terms > 2 * _STEP] if wide_type else 1
+    if weight and terms > 2 * _STEP and width < 64:
+        rate *= _SPILLS[not (problem.a if _swapped(problem) else problem.b).tensor.contiguous_along(CHANNELS)]
     # 64 pixels make two warps, whose registers hold a wide tile only if it takes one step.
     order = (64, 128) if width == 128 and terms == _STEP else (128, 64)
     tiles = {f"thin_{pixels}x{width}": (pixels, width) for pixels in order}

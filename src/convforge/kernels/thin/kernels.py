@@ -30,7 +30,7 @@ def _digits(term: tl.tensor, fold: Fold) -> tl.tuple:
     rest, taps = term // fold.depth, ()
     for i in tl.static_range(len(fold.taps) - 1, -1, -1):
         rest, taps = rest // fold.taps[i], (rest % fold.taps[i],) + taps
-    return term % fold.depth, taps
+    return tl.max_contiguous(term % fold.depth, [1, 1]), taps  # or 2 or 4 channels would draw the lanes off the pixels
 
 
 @triton.jit

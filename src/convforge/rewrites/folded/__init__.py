@@ -1,4 +1,4 @@
-"""The folded family: layers with a few channels in the result, such as a network's last, or its first going backward.
+"""Folded results: for layers with a few channels in the result, such as a network's last, or its first going backward.
 
 They would leave a tile nearly empty. So a block of neighbouring results becomes the channels of one, under a longer
 filter that has zeros where a tap does not reach. Neighbours share most of their sources, which are then read once.
@@ -6,10 +6,17 @@ filter that has zeros where a tap does not reach. Neighbours share most of their
 
 import functools
 import math
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import triton.language as tl
 
+from ...kernels.common import arguments
+from ...kernels.common.arguments import CHANNELS
+from ...kernels.common.staging import repeats_input
+from ...kernels.common.sums import routed
+from ...kernels.common.terms import terms
+from ...kernels.family import Recipe, Refusal, cdiv
 from ...problem import dtypes
 from ...problem.conv import ConvProblem, Operand
 from ...problem.expression import Expression, Fused, Result
@@ -18,18 +25,13 @@ from ...problem.strided import VECTOR_BYTES, memory_order
 from ...problem.window import Axis
 from ...runtime.device import Device
 from ...runtime.steps import Integer, Launch
-from .. import rewrites
-from ..common import arguments
-from ..common.arguments import CHANNELS
-from ..common.staging import repeats_input
-from ..common.sums import routed
-from ..common.terms import terms
-from ..family import Offer, Recipe, Refusal, cdiv
+from ..rewrite import Rewrite, sum_type
 from .kernels import Fold, fold_filter, unfold
 
 _WIDTH = 32  # of the narrowest tile
 _MAX_COLUMNS = 8
 _MAX_STRIDE = 8
+_MAX_FOLDED = 4096  # channels, which only the phases of a long stride come near
 _LANES = 1024
 _SECONDS_PER_RESULT = 3e-10  # to unfold, on one processor
 
@@ -79,7 +81,7 @@ def _before(recipe: Recipe, problem: ConvProblem) -> ConvProblem:
 
     sizes = (1, problem.batch, columns, *(axis.output for axis in window))
     # Only a type that keeps NaN shows which sums the zeros spoilt.
-    dtype = rewrites.sum_type(problem) if problem.written[0].dtype in dtypes.HALF else problem.accumulator
+    dtype = sum_type(problem) if problem.written[0].dtype in dtypes.HALF else problem.accumulator
     sums = recipe.scratch(dtype, sizes, (0, 1, *spatial, CHANNELS))
     unchanged = Fused(Expression.identity(problem.accumulator))
     return ConvProblem(
@@ -105,28 +107,19 @@ def _after(recipe: Recipe, problem: ConvProblem, layer: ConvProblem) -> None:
         recipe.steps.append(Launch("repack", unfold, cdiv(size, _LANES), args, {"num_warps": 4}))
 
 
-def _build(recipe: Recipe, problem: ConvProblem, name: str) -> None:
-    layer = _before(recipe, problem)
-    rewrites.build(recipe, layer, name)
+@contextmanager
+def _around(recipe: Recipe, problem: ConvProblem) -> Iterator[ConvProblem]:
+    yield (layer := _before(recipe, problem))
     _after(recipe, problem, layer)
 
 
-def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
+def rewrites(problem: ConvProblem, device: Device) -> list[Rewrite | Refusal]:
     if problem.direction is Direction.BACKWARD_WEIGHT or problem.groups > 1 or problem.columns > _MAX_COLUMNS:
         return [Refusal("folded", f"it is for images of at most {_MAX_COLUMNS} channels as the result, in one group")]
     if repeats_input(problem) or any(axis.dilation > 1 for axis in problem.window) or problem.dtype.itemsize > 4:
         return [Refusal("folded", "it takes no dilation, no padding but zeros, and no fp64")]
-    if not 1 < (block := math.prod(_block(problem))) <= 4 * _WIDTH // problem.columns:
-        return [Refusal("folded", "no block of results both shares sources and fits a tile")]
     spread = math.prod(axis.stride for axis in problem.window) if problem.direction is Direction.BACKWARD_DATA else 1
+    if not 1 < (block := math.prod(_block(problem))) <= _MAX_FOLDED // problem.columns:
+        return [Refusal("folded", f"no block of results both shares sources and has at most {_MAX_FOLDED} channels")]
     unfolding = spread * problem.columns * _SECONDS_PER_RESULT / device.processors
-    return [
-        replace(
-            each,
-            name=f"folded_{each.name}",
-            build=functools.partial(_build, problem=problem, name=each.name),
-            seconds=each.seconds + unfolding * problem.pixels,
-            rate=each.rate * spread / block + unfolding,
-        )
-        for each in rewrites.offers(_before(Recipe(device), problem), device)
-    ]
+    return [Rewrite("folded_{}", functools.partial(_around, problem=problem), spread / block, unfolding)]

@@ -5,8 +5,20 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.access import Divisor, Hook, Target, View, await_inputs, divide, finish, load, read_factor, store, unravel
-from ..common.terms import Terms, add_terms, is_spoilt
+from ...kernels.common.access import (
+    Divisor,
+    Hook,
+    Target,
+    View,
+    await_inputs,
+    divide,
+    finish,
+    load,
+    read_factor,
+    store,
+    unravel,
+)
+from ...kernels.common.terms import Terms, add_terms, is_spoilt
 
 
 class Fold(NamedTuple):

@@ -1,0 +1,77 @@
+"""Gather the candidates for a problem: from every family, on the problem itself and on each of its rewrites."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING
+
+from ..kernels import Family, families, inner_families
+from ..kernels.family import Offer, Recipe, Refusal
+from ..problem import Problem
+from ..problem.conv import ConvProblem
+from ..runtime.device import Device
+
+if TYPE_CHECKING:  # they need Triton, and the CPU back end does not
+    from ..rewrites import Rewriter
+    from ..rewrites.rewrite import Rewrite
+
+
+def _cheapest_by_name(replies: Iterable[Offer | Refusal], cost: str) -> list[Offer | Refusal]:
+    found: dict[str, Offer | Refusal] = {}
+    price = attrgetter(cost)
+    for reply in replies:
+        held = found.setdefault(reply.name, reply)
+        if isinstance(reply, Offer) and (isinstance(held, Refusal) or price(reply) < price(held)):
+            found[reply.name] = reply
+    return list(found.values())
+
+
+def _build(recipe: Recipe, rewrite: "Rewrite", family: Family, again: Sequence["Rewriter"], name: str) -> None:
+    """The inner problem is made anew, since its scratch tensors lie wherever this recipe has room."""
+    with rewrite.around(recipe) as inner:
+        replies = _replies(inner, recipe.device, (family,), again)
+        next(each for each in replies if isinstance(each, Offer) and each.name == name).build(recipe)
+
+
+def _offers(
+    rewrite: "Rewrite", problem: ConvProblem, device: Device, among: Sequence[Family], again: Sequence["Rewriter"]
+) -> Iterator[Offer]:
+    with rewrite.around(Recipe(device)) as inner:
+        able = [family for family in inner_families(inner, device) if family in among]
+    for family in able:
+        for offer in _replies(inner, device, (family,), again):
+            if isinstance(offer, Offer):
+                yield Offer(
+                    rewrite.name.format(offer.name),
+                    functools.partial(_build, rewrite=rewrite, family=family, again=again, name=offer.name),
+                    offer.seconds + rewrite.rate * problem.pixels + rewrite.seconds,
+                    offer.rate * rewrite.scale + rewrite.rate,
+                    offer.size_class,
+                    offer.fusion_rate * rewrite.scale,
+                    offer.by_size or rewrite.by_size,
+                    "" if rewrite.name.startswith("{}") else offer.name.partition("_")[0],
+                )
+
+
+def _replies(
+    problem: ConvProblem, device: Device, among: Sequence[Family], rewriters: Sequence["Rewriter"]
+) -> list[Offer | Refusal]:
+    from ..rewrites import INNER
+
+    replies = [reply for family in among for reply in family(problem, device)]
+    for rewriter in rewriters:
+        found: list[Offer | Refusal] = []
+        for each in rewriter(problem, device):
+            again = () if rewriter in INNER else INNER
+            found += [each] if isinstance(each, Refusal) else _offers(each, problem, device, among, again)
+        replies += _cheapest_by_name(found, "seconds")
+    return _cheapest_by_name(replies, "rate")
+
+
+def survey(problem: Problem, device: Device) -> tuple[Offer | Refusal, ...]:
+    among = families(type(problem), device)
+    if not isinstance(problem, ConvProblem) or device.backend == "cpu":
+        return tuple(reply for family in among for reply in family(problem, device))
+    from ..rewrites import REWRITERS
+
+    return tuple(_replies(problem, device, among, REWRITERS))
