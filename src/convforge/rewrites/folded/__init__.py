@@ -25,7 +25,7 @@ from ...problem.strided import VECTOR_BYTES, memory_order
 from ...problem.window import Axis
 from ...runtime.device import Device
 from ...runtime.steps import Integer, Launch
-from ..rewrite import Rewrite, sum_type
+from ..rewrite import Rewrite, pass_seconds, sum_type
 from .kernels import Fold, fold_filter, unfold
 
 _WIDTH = 32  # of the narrowest tile
@@ -122,4 +122,6 @@ def rewrites(problem: ConvProblem, device: Device) -> list[Rewrite | Refusal]:
     if not 1 < (block := math.prod(_block(problem))) <= _MAX_FOLDED // problem.columns:
         return [Refusal("folded", f"no block of results both shares sources and has at most {_MAX_FOLDED} channels")]
     unfolding = spread * problem.columns * _SECONDS_PER_RESULT / device.processors
+    if problem.depth < _MAX_COLUMNS:  # so small an image leaves nothing for the round trip of the sums to hide behind
+        unfolding += pass_seconds(2 * spread * problem.columns * problem.accumulator.itemsize, device)
     return [Rewrite("folded_{}", functools.partial(_around, problem=problem), spread / block, unfolding)]
