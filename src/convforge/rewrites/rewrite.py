@@ -15,7 +15,7 @@ from ..problem.strided import Strided
 from ..runtime.device import Device
 
 PASS_SECONDS = 1.9e-6  # of a kernel that has next to nothing to do
-_BYTES_PER_SECOND = 1.5e10  # that one processor permutes
+_BYTES_PER_SECOND = 1.5e10  # that one processor permutes or adds up
 
 
 @dataclass(frozen=True)

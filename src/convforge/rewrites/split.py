@@ -17,18 +17,13 @@ from ..problem.expression import ElementwiseProblem
 from ..problem.geometry import Direction
 from ..problem.strided import Strided
 from ..runtime.device import Device
-from .rewrite import Rewrite, channels_last, summing_into
+from .rewrite import Rewrite, channels_last, pass_seconds, summing_into
 
-_TILES = (
-    (128, 256),
-    (128, 128),
-    (128, 64),
-    (64, 64),
-)  # pixels and columns, for each of which it tries to fill one wave
+# Pixels and columns, for each of which it tries to fill one wave.
+_TILES = ((128, 256), (128, 128), (128, 64), (64, 64))
 _STEP_BYTES = 128
 _LEAST_BYTES = 512  # of a slice's sum
 _SECONDS = 5.2e-6  # of the second kernel, and of sums that leave in 32 bits
-_BYTES_PER_SECOND = 1.5e10  # that one processor adds up
 
 
 def _sliced(tensor: Strided, axis: int, count: int) -> Strided:
@@ -69,7 +64,7 @@ def rewrites(problem: ConvProblem, device: Device) -> list[Rewrite]:
         most = min(device.processors // (cdiv(pixels, rows) * cdiv(problem.columns, columns)), longest)
         even = ((count, axis) for axis in units for count in range(2, most + 1) if units[axis] % count == 0)
         cuts.add(max(even, default=(1, CHANNELS)))
-    each = math.prod(problem.sizes) * problem.accumulator.itemsize / _BYTES_PER_SECOND / device.processors
+    each = pass_seconds(math.prod(problem.sizes) * problem.accumulator.itemsize, device)
     return [
         Rewrite(
             "{}_split",

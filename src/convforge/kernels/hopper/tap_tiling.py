@@ -140,6 +140,5 @@ class TapTiling:
         steady = self._work(self.problem.taps / phases)
         bare = replace(steady, moved_bytes=self.problem.written[0].dtype.itemsize, operations=0, sums=0)
         tiles = self.lanes * phases / self.shape.m
-        return cost.seconds_per_tile(steady, self.device.processors) * tiles, cost.seconds_per_tile(
-            bare, self.device.processors
-        ) * tiles
+        rate, bare_rate = (cost.seconds_per_tile(work, self.device.processors) * tiles for work in (steady, bare))
+        return rate, bare_rate

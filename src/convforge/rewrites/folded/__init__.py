@@ -12,7 +12,6 @@ from contextlib import contextmanager
 import triton.language as tl
 
 from ...kernels.common import arguments
-from ...kernels.common.arguments import CHANNELS
 from ...kernels.common.staging import repeats_input
 from ...kernels.common.sums import routed
 from ...kernels.common.terms import terms
@@ -25,7 +24,7 @@ from ...problem.strided import VECTOR_BYTES, memory_order
 from ...problem.window import Axis
 from ...runtime.device import Device
 from ...runtime.steps import Integer, Launch
-from ..rewrite import Rewrite, pass_seconds, sum_type
+from ..rewrite import Rewrite, channels_last, pass_seconds, sum_type
 from .kernels import Fold, fold_filter, unfold
 
 _WIDTH = 32  # of the narrowest tile
@@ -63,9 +62,8 @@ def _before(recipe: Recipe, problem: ConvProblem) -> ConvProblem:
     """Adds the pass that makes the folded layer's filter, and returns that layer."""
     device, block, backward = recipe.device, _block(problem), problem.direction is Direction.BACKWARD_DATA
     window, folds = zip(*(_fold(axis, n, backward) for axis, n in zip(problem.window, block, strict=True)), strict=True)
-    spatial, columns = range(3, len(problem.sizes)), cdiv(math.prod(block) * problem.columns, 8) * 8
+    order, columns = channels_last(len(problem.sizes)), cdiv(math.prod(block) * problem.columns, 8) * 8
     sizes = (1, cdiv(columns, _WIDTH) * _WIDTH, problem.depth, *(axis.filter for axis in window))
-    order = (0, 1, *spatial, CHANNELS)
     filters = recipe.scratch(problem.b.tensor.dtype, sizes, order, VECTOR_BYTES // problem.dtype.itemsize)
     args = (
         arguments.factor_hook(problem.b, device, None),
@@ -82,7 +80,7 @@ def _before(recipe: Recipe, problem: ConvProblem) -> ConvProblem:
     sizes = (1, problem.batch, columns, *(axis.output for axis in window))
     # Only a type that keeps NaN shows which sums the zeros spoilt.
     dtype = sum_type(problem) if problem.written[0].dtype in dtypes.HALF else problem.accumulator
-    sums = recipe.scratch(dtype, sizes, (0, 1, *spatial, CHANNELS))
+    sums = recipe.scratch(dtype, sizes, order)
     unchanged = Fused(Expression.identity(problem.accumulator))
     return ConvProblem(
         Direction.FORWARD, window, problem.a, Operand(filters), sizes, unchanged, (Result(sums),), problem.tf32
