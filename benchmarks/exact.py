@@ -14,7 +14,7 @@ import typer
 from precompile import accepted, on_h100, precompile
 
 from convforge import reference
-from convforge.cli.cases import DIRECTIONS, POOLS, Case
+from convforge.cases import DIRECTIONS, POOLS, Case
 from convforge.cli.layers import Layer
 from convforge.cli.options import parse_shard
 from convforge.cli.pools import Pool

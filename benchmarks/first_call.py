@@ -14,7 +14,7 @@ import torch
 import typer
 
 import convforge as cf
-from convforge.cli.cases import DEFAULT_LIST, DIRECTIONS
+from convforge.cases import DEFAULT_LIST, DIRECTIONS
 from convforge.cli.layers import Layer
 from convforge.cli.reading.listing import read_cases
 

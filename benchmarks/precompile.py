@@ -10,7 +10,7 @@ from itertools import product
 from pathlib import Path
 
 from convforge import Plan
-from convforge.cli.cases import DEFAULT_LIST, DIRECTIONS, POOL_LIST
+from convforge.cases import DEFAULT_LIST, DIRECTIONS, POOL_LIST
 from convforge.cli.epilogues import FUSED, QUANTIZED, Epilogue
 from convforge.cli.layers import Layer
 from convforge.cli.pools import Pool
@@ -19,7 +19,7 @@ from convforge.cli.selftest import compile_kinds
 from convforge.cli.selftest.cases import KINDS
 from convforge.ops import lookup
 from convforge.planning.program import Program, program_for
-from convforge.runtime import compiler
+from convforge.runtime import workers
 from convforge.runtime.device import H100
 
 
@@ -34,7 +34,7 @@ def accepted(plan: Plan) -> list[str]:
 
 def precompile(programs: Iterable[Program]) -> int:
     """Returns the number of distinct kernels."""
-    return compiler.compile_all((launch for program in programs for launch in program.launches), H100)
+    return workers.compile_all((launch for program in programs for launch in program.launches), H100)
 
 
 @contextmanager

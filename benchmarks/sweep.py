@@ -10,8 +10,8 @@ import typer
 from precompile import on_h100, precompile
 
 from convforge import Plan, fuse
+from convforge.cases import DEFAULT_LIST, DIRECTIONS
 from convforge.cli import epilogues
-from convforge.cli.cases import DEFAULT_LIST, DIRECTIONS
 from convforge.cli.epilogues import Epilogue
 from convforge.cli.layers import Layer
 from convforge.cli.reading.listing import read_cases

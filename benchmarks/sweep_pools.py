@@ -11,7 +11,7 @@ import torch
 import typer
 from precompile import accepted, on_h100, precompile
 
-from convforge.cli.cases import DIRECTIONS, POOL_LIST
+from convforge.cases import DIRECTIONS, POOL_LIST
 from convforge.cli.pools import Pool
 from convforge.cli.reading.listing import read_cases
 from convforge.runtime.timing import Timed, seconds

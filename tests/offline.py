@@ -1,11 +1,13 @@
 """What `test_compile` runs: plan meta tensors for a GPU, and compile the steps."""
 
 import itertools
+import pickle
 import random
 import re
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 
 import large
@@ -23,7 +25,7 @@ from convforge.cli.selftest.pools import CALLS as POOL_CALLS
 from convforge.fusion.script import Script
 from convforge.kernels import switched_off, usable
 from convforge.planning.program import program_for
-from convforge.runtime import compiler, cuda
+from convforge.runtime import compiler, cuda, shipping, workers
 from convforge.runtime import device as devices
 
 # What a masked load leaves in a register, where its sign has spread over the neighbouring elements.
@@ -232,6 +234,32 @@ def one_layer():
     if torch.cuda.is_available():
         x = torch.ones(4, 12, 256, dtype=torch.float16, device="cuda").movedim(-1, 1)
         assert (cf.conv(x, x[:1, :, :3].repeat(256, 1, 1)) == 768).all()
+
+
+def shipped():
+    """Every kind of launch reaches a worker as the same source, and `identity` tells apart what Triton does."""
+    steps = [step for number in range(KINDS) for step in kind_of(0, number, devices.H100).program().steps]
+    hashes = {}
+    for step in steps:
+        own = compiler._source(step).hash()
+        assert compiler._source(pickle.loads(shipping.dumps(step))).hash() == own, step.label
+        assert hashes.setdefault(compiler.identity(step, devices.H100), own) == own, step.label
+    print(len(hashes))
+
+
+def side_by_side(fate):
+    """Prints how many kernels the workers made."""
+    plans = [cf.plan(cf.elementwise, f, last(2, 8, 4)) for f in (torch.exp, torch.sin, torch.cos)]
+    steps = [step for plan in plans for step in program(plan, devices.H100).steps]
+    jobs = workers.start(steps * 2, devices.H100, 2)
+    assert len(jobs) == 3
+    if fate == "killed":
+        workers._pool.server.kill()
+    while not all(job.future.done() for job in jobs):
+        time.sleep(0.05)
+    print(sum(compiler.is_cached(step, devices.H100) for step in steps))
+    workers.finish(jobs)
+    assert all(compiler.is_cached(step, devices.H100) for step in steps) and not workers.start(steps, devices.H100)
 
 
 def without_gluon(cause):

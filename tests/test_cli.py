@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from convforge.cli.cases import POOL_LIST
+from convforge.cases import POOL_LIST
 from convforge.cli.reading.listing import read_cases
 from convforge.kernels import cpu as cpu_family
 

@@ -85,6 +85,15 @@ def test_several_processes_fill_one_cold_cache(tmp_path):
     assert made and made == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.cubin")}
 
 
+def test_every_kind_of_launch_can_be_sent_to_a_worker():
+    assert int(offline("shipped")) >= 250
+
+
+@pytest.mark.parametrize(("fate", "made"), [("spared", 3), ("killed", 0)])
+def test_workers_fill_the_cache_and_the_caller_does_without_them(fate, made, tmp_path):
+    assert int(offline("side_by_side", fate, TRITON_CACHE_DIR=tmp_path)) == made
+
+
 def test_a_cache_that_cannot_be_written_costs_one_warning():
     folder = Path(__file__, "cache")  # root would ignore a folder's permissions
     done = finished("one_layer", TRITON_CACHE_DIR=folder, CONVFORGE_CACHE_DIR=folder)

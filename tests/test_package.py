@@ -96,4 +96,4 @@ def test_an_installation_runs_outside_the_checkout(source, tmp_path):
     device = ("--device", "cpu") * (source == "wheel")
     assert run(folder / "bin/convforge", "run", "-n", "1", *device, folder=tmp_path).count("verified against") == 3
     assert run(folder / "bin/python", "-c", USE, folder=tmp_path) == "-8.0 True\n"
-    assert all((site / "convforge" / name).exists() for name in ("py.typed", "cli/conv-benchmark.csv"))
+    assert all((site / "convforge" / name).exists() for name in ("py.typed", "conv-benchmark.csv"))

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from convforge.cli.cases import DEFAULT_LIST
+from convforge.cases import DEFAULT_LIST
 from convforge.cli.options import parse_shard
 from convforge.cli.reading import ck, listing, miopen, miopen_flags
 

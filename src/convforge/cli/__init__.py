@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from .cases import DEFAULT_LIST, DIRECTIONS, DTYPES, POOL_LIST, POOLS, TENSOR_OPS
+from ..cases import DEFAULT_LIST, DIRECTIONS, DTYPES, POOL_LIST, POOLS, TENSOR_OPS
 from .options import (
     FILE_HELP,
     Device,

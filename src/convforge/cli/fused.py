@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from ..cases import Link
 from ..fusion.binding import fuse
 from ..fusion.capture import Fixed
 from ..ops.plans import Plan
@@ -15,7 +16,6 @@ from ..problem.geometry import Role
 from ..problem.layout import Layout, parse_layouts, parse_pool_layout
 from ..reference import check
 from ..reference.checking import tolerance
-from .cases import Link
 from .layers import Layer, random_tensor
 from .tensors import TensorOp
 

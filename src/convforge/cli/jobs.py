@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import torch
 
-from .cases import DIRECTIONS, POOLS, Case
+from ..cases import DIRECTIONS, POOLS, Case
 from .fused import FusedLayer, FusedTensorOp
 from .layers import Layer
 from .machine import require_memory

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 
 from .. import ops, reference
+from ..cases import DTYPES, Case
 from ..ops.plans import Plan, plan
 from ..problem import dtypes
 from ..problem.geometry import Direction, Role
 from ..problem.layout import channels_last_order, parse_layouts
 from ..problem.strided import dense_strides
 from ..reference import check
-from .cases import DTYPES, Case
 
 _REFERENCE_FLOPS = 2e9  # past this, a GPU's results are judged by another of its kernels
 _CALLS = {"forward": "conv", "backward_data": "conv_backward_data", "backward_weight": "conv_backward_weight"}

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from .cases import DIRECTIONS, DTYPES
+from ..cases import DIRECTIONS, DTYPES
 from .reading import listing
 from .reading.words import one_of, shown
 

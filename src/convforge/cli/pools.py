@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from .. import ops, reference
+from ..cases import DTYPES, Case
 from ..ops.plans import Plan, plan
 from ..problem.layout import parse_pool_layout
 from ..reference import check
-from .cases import DTYPES, Case
 from .layers import random_tensor
 
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import ops
+from ..cases import POOLS, standard_layouts
 from ..ops.plans import plan
 from ..problem import dtypes
 from ..problem.geometry import Role
 from ..reference import check
 from ..runtime.timing import Timed
 from .bench import Contest, Lineup, Score
-from .cases import POOLS, standard_layouts
 from .epilogues import FUSED, QUANTIZED, RESIDUAL, Epilogue
 from .fused import FusedLayer
 from .jobs import Job, require_runnable

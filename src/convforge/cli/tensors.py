@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from .. import ops, reference
+from ..cases import DTYPES, Case
 from ..ops.plans import Plan, plan
 from ..reference import check
-from .cases import DTYPES, Case
 from .layers import random_tensor
 
 

@@ -4,19 +4,17 @@ The signature is spelled out here instead of by Triton's launcher, which would s
 that happen to be 1 or a multiple of 16, and so compile again for new images.
 """
 
+import contextlib
 import functools
 import gc
 import importlib
 import json
 import linecache
-import multiprocessing
 import os
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +22,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.jit import JITCallable
 
 from .device import Device
 from .steps import Bits, Integer, Launch, Pointer, TensorMap, leaves, map_leaves
@@ -52,9 +51,9 @@ RELEASE = ".".join(triton.__version__.split(".")[:2])
 TAKES_LANE_HINT = RELEASE in ("3.7", "3.8")
 
 _compiled: dict[Hashable, CompiledKernel] = {}
-_lock = threading.RLock()
-# A child that was forked in the middle of another thread's compile would wait for it for ever.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+lock = threading.RLock()  # Triton's hashing and code generator keep state on shared functions
+if hasattr(os, "register_at_fork"):  # a child that was forked during another thread's compile would wait for ever
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 Made = TypeVar("Made")
 
@@ -122,12 +121,30 @@ def _source(launch: Launch) -> ASTSource:
     return ASTSource(launch.kernel, signature, constants, hints)
 
 
+def _compiled_in(arg: Any) -> Hashable:
+    """All that `_source` takes from an argument, at a tenth of its cost."""
+    kind = type(arg)
+    if kind is int:
+        return 1, False
+    if kind is Integer:
+        return arg.multiple_of, arg.wide
+    if arg is None:
+        return "None"
+    if kind is Pointer:
+        return arg.dtype, arg.alignment
+    if kind is tl.constexpr:
+        return arg.value if isinstance(arg.value, JITCallable) else str(arg.value)
+    if kind is TensorMap:
+        return arg.pointer.dtype, arg.block
+    return tuple(map(_compiled_in, arg)) if isinstance(arg, tuple) else _type_name(arg)
+
+
 def identity(launch: Launch, device: Device) -> Hashable:
     """Equal for launches that share a binary."""
-    return _source(launch).hash(), device.backend, device.arch, *sorted(launch.options.items())
+    return launch.kernel, _compiled_in(launch.args), device.backend, device.arch, *sorted(launch.options.items())
 
 
-@contextmanager
+@contextlib.contextmanager
 def _whole_tuples() -> Iterator[None]:
     """Before 3.8, Triton refuses None and strings inside a tuple, and `+` drops the field names of nested ones."""
     if not triton.__version__.startswith(("3.6", "3.7")):
@@ -146,7 +163,7 @@ def _whole_tuples() -> Iterator[None]:
         core._type_for_tuple_values, core.tuple.__add__ = type_of, add
 
 
-@contextmanager
+@contextlib.contextmanager
 def _uncollected() -> Iterator[None]:
     """Triton's front end makes objects so fast that full collections would take a quarter of its time."""
     enabled = gc.isenabled()
@@ -163,43 +180,46 @@ def despite_the_cache(make: Callable[[], Made]) -> Made:
     try:
         return make()
     except (OSError, json.JSONDecodeError):
-        with _lock, tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        with lock, tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
             usual, triton.knobs.cache.dir = triton.knobs.cache.dir, folder
             made = make()
     _warn_once(f"convforge cannot keep kernels in {usual}, so every process compiles them. Set TRITON_CACHE_DIR")
     return made
 
 
+def _compile(source: ASTSource, launch: Launch, device: Device) -> CompiledKernel:
+    target = GPUTarget(device.backend, device.arch, device.warp_size)
+    options = {"enable_fp_fusion": True, **launch.options}  # Triton 3.10 turns FMA off by default
+    with _whole_tuples(), _uncollected(), triton.knobs.compilation.scope():
+        # Line numbers cost a tenth of a compile, and only profilers read them.
+        triton.knobs.compilation.disable_line_info = os.environ.get("TRITON_DISABLE_LINE_INFO") != "0"
+        return triton.compile(source, target, options)
+
+
 def compile_launch(launch: Launch, device: Device) -> CompiledKernel:
-    with _lock, _whole_tuples(), _uncollected():  # Triton's hashing and code generator keep state on shared functions
-        key = identity(launch, device)
-        if key not in _compiled:
-            target = GPUTarget(device.backend, device.arch, device.warp_size)
-            options = {"enable_fp_fusion": True, **launch.options}  # Triton 3.10 turns FMA off by default
-            with triton.knobs.compilation.scope():  # line numbers cost a tenth of a compile; only profilers read them
-                triton.knobs.compilation.disable_line_info = os.environ.get("TRITON_DISABLE_LINE_INFO") != "0"
-                _compiled[key] = despite_the_cache(lambda: triton.compile(_source(launch), target, options))
-        return _compiled[key]
+    with lock:
+        if (kernel := _compiled.get(key := identity(launch, device))) is None:
+            kernel = _compiled[key] = despite_the_cache(lambda: _compile(_source(launch), launch, device))
+        return kernel
 
 
-_shared: list[tuple[Launch, Device]] = []  # with forked workers, since kernels do not pickle
+class _NotCached(Exception):
+    pass
 
 
-def _compile_shared(number: int) -> None:
-    compile_launch(*_shared[number])
+def _refuse(*args: Any) -> None:
+    raise _NotCached
 
 
-def compile_all(launches: Iterable[Launch], device: Device, most: int | None = None) -> int:
-    """Fill Triton's cache on every core, or in at `most` so many processes. Returns the number of distinct kernels."""
-    distinct = {identity(launch, device): launch for launch in launches}
-    _shared[:] = [(launch, device) for key, launch in distinct.items() if key not in _compiled]
-    if _shared:
-        _compile_shared(0)  # the workers inherit Triton's start-up work; they never touch the GPU
-    if len(_shared) > 1:
-        workers = min(most or len(os.sched_getaffinity(0)), len(_shared) - 1)
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
-            list(pool.map(_compile_shared, range(1, len(_shared))))
-    return len(distinct)
+def is_cached(launch: Launch, device: Device) -> bool:
+    """Whether it is in memory or on disk. Triton has no such query, but it asks for a source's IR only on a miss."""
+    with lock, contextlib.suppress(_NotCached, OSError, json.JSONDecodeError):
+        if (key := identity(launch, device)) not in _compiled:
+            source = _source(launch)
+            source.make_ir = _refuse
+            _compiled[key] = _compile(source, launch, device)
+        return True
+    return False
 
 
 def compiled_count() -> int:
@@ -211,6 +231,8 @@ def define(name: str, source: str, scope: dict[str, Any]) -> Any:
     """Make a Triton function from source text, which Triton reads back through `inspect`."""
     filename = f"<convforge {name}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    scope = {**scope, "tl": tl, "__name__": "convforge.fused"}
-    exec(compile(source, filename, "exec"), scope)
-    return triton.jit(scope[name])
+    names = {**scope, "tl": tl, "__name__": "convforge.fused"}
+    exec(compile(source, filename, "exec"), names)
+    function = triton.jit(names[name])
+    function.definition = name, source, scope  # from which another process makes it again
+    return function

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from typer import echo
 
+from ...cases import POOLS
 from ...ops.plans import Plan
 from ...reference.checking import Comparison
-from ..cases import POOLS
 from ..fused import FusedLayer
 from ..jobs import Job, job_for, require_runnable
 from ..machine import device_name

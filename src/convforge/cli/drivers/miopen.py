@@ -11,6 +11,7 @@ import torch
 from typer import echo
 
 from ... import ops, reference
+from ...cases import DIRECTIONS, joined
 from ...fusion.binding import fuse
 from ...ops.plans import Plan
 from ...problem import dtypes
@@ -18,7 +19,6 @@ from ...problem.geometry import Role
 from ...problem.indices import INDEX_TYPES
 from ...problem.layout import parse_layouts
 from ...reference.checking import Comparison, compare
-from ..cases import DIRECTIONS, joined
 from ..jobs import Job, job_for, require_runnable
 from ..layers import Layer, random_tensor
 from ..machine import device_name

@@ -38,11 +38,12 @@ def _watched(title: str) -> Iterator[None]:
 
 def compile_kinds(seed: int, numbers: Sequence[int], device: Device, shards: int = 1) -> int:
     """The kernels of those cases, on one shard's share of the cores. Returns how many there are."""
-    from ...runtime.compiler import compile_all
+    from ...runtime.workers import compile_all, cores
 
     programs = (kind_of(seed, kind, device).program() for kind in sorted({number % KINDS for number in numbers}))
-    cores = max(len(os.sched_getaffinity(0)) // shards, 1)
-    return compile_all((launch for program in programs for launch in program.launches), device, cores)
+    return compile_all(
+        (launch for program in programs for launch in program.launches), device, max(cores() // shards, 1)
+    )
 
 
 def in_shard(count: int, shard: int, shards: int) -> list[int]:

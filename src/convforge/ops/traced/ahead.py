@@ -1,6 +1,5 @@
 """Compile a graph's kernels side by side, where its first run would wait for one after another."""
 
-import multiprocessing
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,9 +33,9 @@ def programs(nodes: Sequence[Node], device: Device) -> list[Program]:
 
 def compile_ahead(nodes: Sequence[Node]) -> None:
     nodes = [node for node in nodes if value(node)[0].is_cuda]
-    if not nodes or get_compile_threads() < 2 or multiprocessing.current_process().daemon:  # a daemon cannot fork
+    if not nodes or get_compile_threads() < 2:
         return
-    from ...runtime.compiler import compile_all
+    from ...runtime.workers import compile_all
 
     if (device := describe(value(nodes[0])[0].device)).backend != "interpreter":
         steps = [step for program in programs(nodes, device) for step in program.launches]
