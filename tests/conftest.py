@@ -13,6 +13,8 @@ from memcheck import watch_memory
 from triton.runtime import interpreter
 
 from convforge.cli import app, bench, selftest
+from convforge.nn import enabling, rule
+from convforge.nn.eager import routes
 from convforge.ops import describer, lookup
 from convforge.ops.traced import operators
 from convforge.runtime.device import CPU
@@ -38,6 +40,14 @@ def own_store(monkeypatch, tmp_path):
     monkeypatch.setenv("CONVFORGE_CACHE_DIR", str(tmp_path / "cache"))
 
 
+@pytest.fixture(autouse=True)
+def plain_pytorch():
+    """It is the oracle of many tests."""
+    yield
+    enabling._any_converted = False
+    enabling.disable()
+
+
 @pytest.fixture
 def device():
     """Where the Triton kernels run."""
@@ -50,6 +60,7 @@ def cpu(monkeypatch):
     monkeypatch.setattr(describer, "describe_device", lambda device: CPU)
     monkeypatch.setattr(lookup, "_calls", {})
     monkeypatch.setattr(operators, "_calls", {})
+    monkeypatch.setattr(routes, "_routes", {})
     return "cpu"
 
 
@@ -62,6 +73,15 @@ def anywhere(request):
 def fastest(request):
     """The GPU, or else the CPU back end: for work that is too much for the interpreter."""
     return "cuda" if KERNEL_DEVICE == "cuda" else request.getfixturevalue("cpu")
+
+
+@pytest.fixture
+def where(fastest, monkeypatch):
+    """The same for `enable`, which there takes even fp64, so that results can be compared closely."""
+    monkeypatch.setattr(rule, "for_pool", lambda *args: None)
+    monkeypatch.setattr(rule, "for_convolution", lambda *args: None)
+    monkeypatch.setattr(routes, "_routes", {})
+    return fastest
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 import warnings
+from unittest import mock
 
 import large
 import torch
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 import triton
 from expressions import BINARY, UNARY
 from problems import draw_pool, hooks
+from torch.utils._pytree import tree_leaves
 from triton.backends.nvidia.compiler import get_ptxas
 
 import convforge as cf
@@ -24,6 +26,8 @@ from convforge.cli.selftest.convolutions import CALLS
 from convforge.cli.selftest.pools import CALLS as POOL_CALLS
 from convforge.fusion.script import Script
 from convforge.kernels import switched_off, usable
+from convforge.nn.eager import pools as eager_pools
+from convforge.ops.lookup import look_up
 from convforge.planning.program import program_for
 from convforge.runtime import compiler, cuda, shipping, workers
 from convforge.runtime import device as devices
@@ -175,6 +179,13 @@ def pools(target):
         compiled(program(plan, device, program(plan, device).accepted[-1]))
     for kernel in ("pool_patch_1x1x8", "pool_wide_4x32x16"):
         compiled(program(cf.plan(cf.max_pool, last(2, 16, 9, 9, dtype=torch.int8), 7, padding=1), device, kernel))
+    x, aten = last(2, 8, 70, 50), torch.ops.aten
+    for name, counts in (("adaptive_max_pool2d", [3, 2]), ("_adaptive_avg_pool2d", [9, 7])):
+        y, *indices = tree_leaves(getattr(aten, name)(x, counts))
+        for suffix, args in (("", (x, counts)), ("_backward", (y, x, *indices))):
+            with mock.patch.object(eager_pools, "describe", lambda _: device):
+                (part,) = eager_pools.OPERATORS[name + suffix](*args).parts
+            compiled(program_for(look_up(part.request)[0].problem, device))
     print(compiler.compiled_count())
 
 

@@ -133,7 +133,7 @@ def test_more_sums_than_a_kernel_has_results(cpu):
 
 
 def test_aot_inductor_runs_a_converted_model(fastest, tmp_path):
-    model = cf.convert(nn.Sequential(nn.Conv2d(4, 8, 3), nn.ReLU(), nn.MaxPool2d(2))).to(fastest).eval()
+    model = nn.Sequential(cf.nn.Conv2d(4, 8, 3), nn.ReLU(), cf.nn.MaxPool2d(2)).to(fastest).eval()
     x, y = (last(torch.randn(batch, 4, 8, 8, device=fastest)) for batch in (2, 5))
     with torch.no_grad():
         program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])

@@ -25,6 +25,32 @@ def read(command):
     return problems_and_notes
 
 
+def test_what_list_prints_is_read_back(read):
+    fused = "CBAInferfp16 -n 2 -c 8 -H 9 -W 9 -k 8 -y 3 -x 3 -J 4 -m 7 -A 6"
+    others = [TAIL, fused, "tensorop -n 2 -c 3 -H 4 -W 5 -o 2", "conv -m trans -u 2 -v 2 -Y 1 -b 1"]
+    problems, notes = read(*LOG, *others)
+    assert len(problems) == 6 and not notes
+    assert read(*map(json.dumps, problems)) == (problems, "")
+    assert read(HEADER, ROW, *(json.dumps(each, sort_keys=True) for each in problems))[0][1:] == problems
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda line: line[:60], "cut short"),
+        (lambda line: line.replace('"n": 128', '"n": "128"'), "n is"),
+        (lambda line: line.replace('"k": 256, ', ""), "k is missing"),
+        (lambda line: line.replace('"bias"', '"biased"'), "'biased' is not a key"),
+        (lambda line: line.replace("[3, 3]", "[3]"), "filter has 1 entries"),
+        (lambda line: line.replace('"forward": 1', '"forward": -1'), "count of forward"),
+    ],
+)
+def test_a_damaged_line_of_json_is_reported(change, cause, read):
+    line = json.dumps(read(FIRST)[0][0])
+    problems, notes = read(line, change(line))
+    assert problems == read(FIRST)[0] and "line 2" in notes and cause in notes
+
+
 def counts(found):
     return [problem["count"]["forward"] for problem in found[0]], found[1]
 

@@ -1,6 +1,5 @@
-"""The modules stand in for PyTorch's, and `convert` changes nothing but who computes."""
+"""The modules stand in for PyTorch's."""
 
-import copy
 import pickle
 import random
 
@@ -8,7 +7,6 @@ import pytest
 import torch
 from problems import assert_exact
 from torch import nn
-from torch.nn.utils import parametrizations, parametrize
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -58,7 +56,8 @@ def test_a_module_matches_pytorch_s(kind, seed, cpu):
 
 def test_output_size_picks_the_output_padding(cpu):
     module, x = nn.ConvTranspose2d(2, 3, 3, 2, 1), torch.randn(1, 2, 4, 4)
-    torch.testing.assert_close(cf.convert(copy.deepcopy(module))(x, output_size=(8, 7)), module(x, output_size=(8, 7)))
+    (ours := cf.nn.ConvTranspose2d(2, 3, 3, 2, 1)).load_state_dict(module.state_dict())
+    torch.testing.assert_close(ours(x, output_size=(8, 7)), module(x, output_size=(8, 7)))
 
 
 def test_input_of_the_wrong_rank_is_refused(cpu):
@@ -66,57 +65,23 @@ def test_input_of_the_wrong_rank_is_refused(cpu):
         cf.nn.MaxPool2d(2)(torch.ones(1, 1, 4, 4, 4))
 
 
-class Doubled(nn.Conv2d):
-    def forward(self, x):
-        return super().forward(x) * 2
+def model(package=cf.nn):
+    first, second = package.Conv2d(3, 8, 3), package.ConvTranspose2d(8, 4, 2, 2)
+    return nn.Sequential(first, nn.ReLU(inplace=True), package.MaxPool2d(2), second, package.AvgPool2d(2))
 
 
-def model():
-    layers = (
-        nn.Conv2d(3, 8, 3),
-        nn.ReLU(inplace=True),
-        nn.MaxPool2d(2),
-        nn.ConvTranspose2d(8, 4, 2, 2),
-        nn.AvgPool2d(2),
-    )
-    return nn.Sequential(*layers)
+def test_a_tensor_subclass_survives(cpu):
+    class Scan(torch.Tensor):
+        pass
+
+    net, x = model(), torch.randn(2, 3, 10, 10)
+    y = net(x.as_subclass(Scan))
+    assert type(y) is Scan and torch.equal(y, net(x))
+    y.sum().backward()
+    assert type(net[0].weight.grad) is torch.Tensor
 
 
-def test_convert_keeps_parameters_hooks_and_subclasses(cpu):
-    net, x, seen = nn.Sequential(model(), Doubled(4, 4, 1)), torch.randn(2, 3, 10, 10), []
-    handle = net[0][0].register_forward_hook(lambda module, args, y: seen.append(module))
-    parameters, keys, expected = list(net.parameters()), list(net.state_dict()), net(x)
-    assert cf.convert(net) is net and cf.convert(net) is net
-    assert [type(net[0][i]) for i in (0, 2, 3)] == [cf.nn.Conv2d, cf.nn.MaxPool2d, cf.nn.ConvTranspose2d]
-    assert type(net[1]) is Doubled and list(net.state_dict()) == keys
-    assert all(a is b for a, b in zip(net.parameters(), parameters, strict=True))
-    torch.testing.assert_close(net(x), expected)
-    handle.remove()
-    torch.testing.assert_close(pickle.loads(pickle.dumps(net))(x), expected)
-    assert seen == [net[0][0]] * 2
-
-
-def test_convert_keeps_a_parametrization_and_leaves_copies_alone(cpu):
-    original, x = parametrizations.weight_norm(nn.Conv1d(2, 3, 3)), torch.randn(1, 2, 6)
-    module = cf.convert(copy.deepcopy(original))
-    assert isinstance(module, cf.nn.Conv1d) and not isinstance(original, cf.nn.Conv1d)
-    grads = [torch.autograd.grad(m(x).square().sum(), list(m.parameters())) for m in (module, original)]
-    torch.testing.assert_close(*grads)
-    assert type(parametrize.remove_parametrizations(module, "weight")) is cf.nn.Conv1d
-    torch.testing.assert_close(module(x), original(x))
-
-
-def test_a_lazy_layer_becomes_ours(cpu):
-    module = cf.convert(nn.LazyConv2d(4, 3))
-    assert module(torch.ones(1, 2, 5, 5)).shape == (1, 4, 3, 3) and type(module) is cf.nn.Conv2d
-
-
-def test_convert_wants_a_module():
-    with pytest.raises(TypeError, match="model is a dict"):
-        cf.convert({})
-
-
-def test_a_converted_model_leaves_no_arithmetic_to_aten(device):
+def test_the_modules_leave_no_arithmetic_to_aten(device):
     seen = set()
 
     class Watch(TorchDispatchMode):
@@ -124,7 +89,7 @@ def test_a_converted_model_leaves_no_arithmetic_to_aten(device):
             seen.add(func.__name__)
             return func(*args, **kwargs or {})
 
-    net, x = cf.convert(model().to(device)), torch.randn(1, 3, 6, 6, device=device)
+    net, x = model().to(device), torch.randn(1, 3, 6, 6, device=device)
     with Watch():
         net(x).sum().backward()
     assert "relu_.default" in seen and not [name for name in seen if "conv" in name or "pool" in name]
@@ -132,8 +97,8 @@ def test_a_converted_model_leaves_no_arithmetic_to_aten(device):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_and_a_gradient_penalty(reentrant, cpu):
-    theirs, x = model().double(), torch.randn(2, 3, 10, 10, dtype=torch.float64, requires_grad=True)
-    ours = cf.convert(copy.deepcopy(theirs))
+    theirs, x = model(nn).double(), torch.randn(2, 3, 10, 10, dtype=torch.float64, requires_grad=True)
+    (ours := model().double()).load_state_dict(theirs.state_dict())
     for net in (ours, theirs):
         (slope,) = torch.autograd.grad(net(x).square().sum(), x, create_graph=True)
         (slope.square().sum() + checkpoint(net, x, use_reentrant=reentrant).sum()).backward()
@@ -143,7 +108,7 @@ def test_checkpointing_and_a_gradient_penalty(reentrant, cpu):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("tracer", ["fx", "export", *["jit"] * hasattr(torch.jit, "trace")])
 def test_a_traced_model_computes_from_its_new_input(tracer, cpu):
-    net, x, other = cf.convert(model()), torch.randn(2, 3, 10, 10), torch.randn(2, 3, 10, 10)
+    net, x, other = model(), torch.randn(2, 3, 10, 10), torch.randn(2, 3, 10, 10)
     traced = {
         "fx": lambda: torch.fx.symbolic_trace(net),
         "jit": lambda: torch.jit.trace(net, x),
@@ -154,7 +119,7 @@ def test_a_traced_model_computes_from_its_new_input(tracer, cpu):
 
 @pytest.mark.gpu
 def test_a_training_step_replays_from_a_cuda_graph():
-    net = cf.convert(model().cuda().half().to(memory_format=torch.channels_last))
+    net = model().cuda().half().to(memory_format=torch.channels_last)
     x, graph = last(integers((4, 3, 34, 34), torch.float16, "cuda")), torch.cuda.CUDAGraph()
 
     def step():

@@ -2,15 +2,19 @@
 
 import functools
 import random
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import convforge as cf
 from convforge.nn import functional
 
 pytest.importorskip("expecttest")  # which PyTorch's test helpers import
+
+NAMES = ["conv", "conv_transpose", "max_pool", "avg_pool"]
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +26,7 @@ def infos():
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("rank", [1, 2, 3])
-@pytest.mark.parametrize("name", ["conv", "conv_transpose", "max_pool", "avg_pool"])
+@pytest.mark.parametrize("name", NAMES)
 def test_results_and_gradients(name, rank, infos, anywhere, request):
     ours, theirs = getattr(functional, name), getattr(F, f"{name}{rank}d")
     ours = functools.partial(ours, rank=rank) if name.endswith("pool") else ours
@@ -39,3 +43,26 @@ def test_results_and_gradients(name, rank, infos, anywhere, request):
         found += torch.autograd.grad(found[0], leaves, dy.to(anywhere))
         expected += torch.autograd.grad(expected[0], leaves, dy)
         torch.testing.assert_close(found, expected, check_device=False, msg=lambda text, s=sample: f"{s}\n{text}")
+
+
+def outcome(info, sample):
+    results = tree_leaves(info(sample.input, *sample.args, **sample.kwargs))
+    leaves = [each for each in tree_leaves((sample.input, sample.args)) if isinstance(each, torch.Tensor)]
+    dy = torch.linspace(-1, 2, results[0].numel()).view(results[0].shape).to(results[0])
+    return *results, *torch.autograd.grad(results[0], leaves, dy)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("name", [*NAMES, "adaptive_max_pool", "adaptive_avg_pool"])
+def test_under_enable_with_strides(name, rank, infos, where):
+    info = infos[f"nn.functional.{name}{rank}d"]
+    samples = list(info.sample_inputs(where, torch.float64, requires_grad=True))
+    samples = random.Random(0).sample(samples, min(len(samples), 60))  # a maximum has over a thousand
+    expected = [outcome(info, sample) for sample in samples]
+    with cf.enable() as usage:
+        for sample, wanted in zip(samples, expected, strict=True):
+            found = outcome(info, sample)
+            torch.testing.assert_close(found, wanted, check_stride=True, msg=lambda text, s=sample: f"{s}\n{text}")
+    reasons = set(re.findall("PyTorch: (.*)", str(usage)))
+    assert usage.taken + usage.declined and reasons <= {"a tensor is empty", "the CPU back end has no adaptive windows"}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import fusions, nn, reference
     from .fusion.binding import fuse
-    from .nn import convert
+    from .nn import convert, disable, enable, precompile
     from .ops import (
         avg_pool,
         avg_pool_backward,
@@ -36,13 +36,16 @@ __all__ = [
     "conv_backward_weight",
     "conv_transpose",
     "convert",
+    "disable",
     "elementwise",
+    "enable",
     "fuse",
     "fusions",
     "max_pool",
     "max_pool_backward",
     "nn",
     "plan",
+    "precompile",
     "reference",
     "scale_tensor",
     "set_tensor",
@@ -54,7 +57,7 @@ _HOMES = {
     "plan": ".ops.plans",
     "Plan": ".ops.plans",
     "check": ".reference",
-    "convert": ".nn",
+    **dict.fromkeys(("convert", "disable", "enable", "precompile"), ".nn"),
 }
 
 

@@ -1,4 +1,4 @@
-"""A problem as the commands pass it around."""
+"""A problem as lists, reports and the commands pass it around. It needs no PyTorch."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -96,6 +96,13 @@ class Case:
             return sizes + fused
         channels = f" k{self.k}" + f" g{self.groups}" * (self.groups > 1) if self.op not in POOLS else ""
         return f"{sizes}{channels} f{joined(self.filter)} s{joined(self.stride)}{fused}"
+
+    @property
+    def title(self) -> str:
+        """The summary, and what else commonly tells two problems apart."""
+        pads = dict.fromkeys(map(joined, (self.pad_left, self.pad_right)))
+        gaps = f" d{joined(self.dilation)}" * (max(self.dilation) > 1)
+        return f"{self.summary}{gaps} p{'+'.join(pads)} {(self.layouts or ('',))[0]}{' + bias' * bool(self.bias)}"
 
     def terms(self, direction: str) -> int:
         """The length of one result's sum."""

@@ -91,6 +91,25 @@ def run_one(
     raise typer.Exit(0 if passed else 1)
 
 
+@app.command("exec", context_settings={"allow_interspersed_args": False})
+def run_program(
+    script: Annotated[str, typer.Argument(help="A Python script, or with -m a module.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="Passed to it as they are.")] = None,
+    module: Annotated[bool, option("Run a module, as python -m does.", "-m")] = False,
+    report: Annotated[bool, option("At the end, print what ran where, on standard error.", "--report")] = False,
+    save: Annotated[Path | None, option("Write its problems to this file, for bench, tune and list.")] = None,
+    wait: Annotated[bool, option("Wait for kernels to compile, or let PyTorch run a problem meanwhile.")] = True,
+) -> None:
+    """Run a PyTorch program, unchanged, with its convolutions and pools on convforge."""
+    with exit_codes():
+        require_writable(save, None if module else Path(script))
+        if not module and not Path(script).exists():
+            raise ValueError(f"there is no script {script}; for a module, write -m {script}")
+    from .execute import execute
+
+    execute(script, arguments or (), module, wait, report, save)
+
+
 @app.command("list")
 def list_problems(file: File = Path("-")) -> None:
     """Print each distinct problem once, as a line of JSON, with the count of its calls."""

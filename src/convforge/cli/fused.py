@@ -61,6 +61,10 @@ class Expected(NamedTuple):
 class _Chain(Fixed):
     links: tuple[Link, ...]
 
+    def __post_init__(self) -> None:
+        if unknown := [link.name for link in self.links if link.name not in _MEANINGS]:
+            raise ValueError(f"the epilogue holds {unknown[0][:40]!r}; expected one of {', '.join(_MEANINGS)}")
+
     def with_tensors(self, tensors: Sequence[torch.Tensor]) -> Iterator[tuple[Link, list[torch.Tensor]]]:
         rest = iter(tensors)
         return ((link, [next(rest) for _ in _MEANINGS[link.name].tensors]) for link in self.links)

@@ -15,7 +15,7 @@ from ..cases import DIRECTIONS, DTYPES
 from .reading import listing
 from .reading.words import one_of, shown
 
-FILE_HELP = "A CSV list, or a log with lines of MIOpenDriver or Composable Kernel. - is standard input."
+FILE_HELP = "A CSV list, a saved usage, or a log with lines of MIOpenDriver or Composable Kernel. - is standard input."
 
 
 def option(text: str, *names: str) -> typer.models.OptionInfo:

@@ -1,7 +1,7 @@
-"""Whole models: modules that stand in for PyTorch's, `convert`, and the back end of `torch.compile`."""
+"""Whole models: `enable`, `convert`, `precompile`, modules like PyTorch's, and the back end of `torch.compile`."""
 
 from .compiling import backend
-from .conversion import convert
+from .enabling import convert, disable, enable
 from .modules import (
     AvgPool1d,
     AvgPool2d,
@@ -16,6 +16,8 @@ from .modules import (
     MaxPool2d,
     MaxPool3d,
 )
+from .precompiling import precompile
+from .usage import Usage
 
 __all__ = [
     "AvgPool1d",
@@ -30,6 +32,10 @@ __all__ = [
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
+    "Usage",
     "backend",
     "convert",
+    "disable",
+    "enable",
+    "precompile",
 ]

@@ -1,32 +1,44 @@
 """The back end of `torch.compile`. It swaps in our calls; Inductor then folds them, and compiles the rest."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 
 from .. import __version__
 from ..problem import dtypes
-from . import functional
+from ..runtime.device import describe
+from . import functional, rule
+
+aten = torch.ops.aten
 
 _SWAPS: dict[Any, tuple[Callable[..., Any], dict[str, Any]]] = {}  # our function, and its further keywords
 for _rank in (1, 2, 3):
-    _SWAPS |= {
-        getattr(F, f"conv{_rank}d"): (functional.conv, {}),
-        getattr(F, f"conv_transpose{_rank}d"): (functional.conv_transpose, {}),
-        getattr(F, f"avg_pool{_rank}d"): (functional.avg_pool, {"rank": _rank}),
-        getattr(F, f"max_pool{_rank}d"): (functional.max_pool, {"rank": _rank}),
-        getattr(torch, f"max_pool{_rank}d"): (functional.max_pool, {"rank": _rank}),
-        getattr(F, f"max_pool{_rank}d_with_indices"): (functional.max_pool_with_indices, {"rank": _rank}),
-    }
+    for _name, _swap_to in {
+        f"conv{_rank}d": (functional.conv, {}),
+        f"conv_transpose{_rank}d": (functional.conv_transpose, {}),
+        f"avg_pool{_rank}d": (functional.avg_pool, {"rank": _rank}),
+        f"max_pool{_rank}d": (functional.max_pool, {"rank": _rank}),
+        f"max_pool{_rank}d_with_indices": (functional.max_pool_with_indices, {"rank": _rank}),
+        "convolution": (functional.convolution, {}),
+    }.items():
+        # An exported graph has ATen's operators, whose arguments are the same.
+        _overloads = (getattr(getattr(aten, _name), each, None) for each in ("default", "input", "padding"))
+        _spellings = (getattr(F, _name, None), getattr(torch, _name, None), *_overloads)
+        _SWAPS |= dict.fromkeys(filter(None, _spellings), _swap_to)
 
 
-def _is_ours(node: torch.fx.Node) -> bool:
+def _example(value: Any) -> Any:
+    return value.meta.get("example_value") if isinstance(value, torch.fx.Node) else value
+
+
+def _can_run(node: torch.fx.Node) -> bool:
     """Complex, integer and empty tensors, subclasses such as DTensor, and other devices stay PyTorch's."""
-    examples = (each.meta.get("example_value") for each in (node, *node.all_input_nodes))
-    tensors = [each for each in examples if isinstance(each, torch.Tensor)]
-    return node.target in _SWAPS and all(
+    tensors = [each for each in map(_example, (node, *node.all_input_nodes)) if isinstance(each, torch.Tensor)]
+    return all(
         type(tensor) is torch._subclasses.FakeTensor
         and tensor.dtype in dtypes.FLOATING
         and tensor.device.type in ("cpu", "cuda")
@@ -35,6 +47,23 @@ def _is_ours(node: torch.fx.Node) -> bool:
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
         for tensor in tensors
     )
+
+
+def _refusal(node: torch.fx.Node) -> str | None:
+    from ..ops.traced.nodes import hint  # late, since it loads Inductor
+
+    function, more = _SWAPS[node.target]
+    given = inspect.signature(function).bind(*node.args, **node.kwargs, **more).arguments
+    result = tree_leaves(_example(node))[0]  # which has autocast's type
+    try:
+        device = describe(result.device)
+    except ValueError as error:
+        return str(error)
+    if "weight" not in given:
+        return rule.for_pool(device, result.dtype)
+    tf32 = dtypes.resolve_precision(None, result.device) == "tf32"
+    weight = [*map(hint, _example(given["weight"]).shape)]
+    return rule.for_convolution(device, result.dtype, tf32, weight, hint(_example(given.get("groups", 1))))
 
 
 def in_order(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
@@ -58,10 +87,14 @@ def _graphs(module: torch.fx.GraphModule) -> list[torch.fx.GraphModule]:
     return [each for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
 
 
-def swap_calls(module: torch.fx.GraphModule) -> None:
+def swap_calls(module: torch.fx.GraphModule, report: Callable[[str], Any] | None = None) -> None:
     for part in _graphs(module):
-        for node in filter(_is_ours, part.graph.nodes):
-            _swap(node)
+        for node in [node for node in part.graph.nodes if node.target in _SWAPS and _can_run(node)]:
+            if not (reason := _refusal(node)):
+                _swap(node)
+            elif report is not None:
+                shape = tuple(_example(node.all_input_nodes[0]).shape)
+                report(f"{_SWAPS[node.target][0].__name__} {shape} is left to PyTorch: {reason}")
         part.recompile()
 
 
@@ -70,21 +103,24 @@ def backend(
 ) -> Any:
     """What `torch.compile(model, backend="convforge")` runs. `mode` and `options` are Inductor's.
 
-    `options={"report": print}` also gets a line for each kernel, with what was fused into it.
+    `options={"report": print}` also gets a line for each kernel, with what was fused into it, and one for each
+    call that the fixed rule leaves to PyTorch.
     """
     from torch._inductor import config
 
     from ..ops.traced.overflow import is_guard
     from .report import Report
 
-    swap_calls(module)
     options = dict(options or {})
+    report = options.pop("report", None)
+    last_pass = None if report is None else Report(report)
+    if not rule.switched_off():
+        swap_calls(module, report)
     if any(is_guard(node) for part in _graphs(module) for node in part.graph.nodes):
         options.setdefault("emulate_precision_casts", True)  # or Inductor's own kernels would hide the overflow
-    report = options.pop("report", None)
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
-    if report is not None:
-        inductor.config["post_grad_custom_post_pass"] = Report(report)
+    if last_pass is not None:
+        inductor.config["post_grad_custom_post_pass"] = last_pass
     functions = (in_order, *(function for function, _ in _SWAPS.values()))
     cacheable = {f"{function.__module__}.{function.__name__}": __version__ for function in functions}
     inductor.config["unsafe_marked_cacheable_functions"] = config.unsafe_marked_cacheable_functions | cacheable

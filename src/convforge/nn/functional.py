@@ -53,6 +53,22 @@ def conv_transpose(
     return _batched(ops.conv_transpose, weight.dim() - 2, input, weight, bias, **window, groups=groups)
 
 
+def convolution(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
+) -> torch.Tensor:
+    if transposed:
+        return conv_transpose(input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return conv(input, weight, bias, stride, padding, dilation, groups)
+
+
 def max_pool(
     input: torch.Tensor,
     kernel_size: Any,

@@ -1,14 +1,33 @@
 """Subclasses of PyTorch's modules that differ only in who does the arithmetic. They have no state of their own."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
+from torch.overrides import handle_torch_function, has_torch_function
 
-from .functional import avg_pool, conv, conv_transpose, max_pool
+from . import functional
 
-for _name in ("avg_pool", "conv", "conv_transpose", "max_pool"):
-    torch.fx.wrap(_name)  # so that a symbolic trace keeps the call whole
+_PLAIN = (torch.Tensor, nn.Parameter, type(None))
+
+
+def _overridable(function: Callable[..., Any], tensors: int) -> Callable[..., Any]:
+    """A tensor subclass gets to wrap the call, and a symbolic trace to record it, as with PyTorch's functions."""
+
+    @functools.wraps(function, assigned=("__name__", "__qualname__"))
+    def call(*args: Any, **kwargs: Any) -> Any:
+        subclasses = tuple(arg for arg in args[:tensors] if type(arg) not in _PLAIN)
+        if subclasses and has_torch_function(subclasses):
+            return handle_torch_function(call, subclasses, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
+
+
+conv, conv_transpose = _overridable(functional.conv, 3), _overridable(functional.conv_transpose, 3)
+max_pool, avg_pool = _overridable(functional.max_pool, 1), _overridable(functional.avg_pool, 1)
 
 
 class _Conv:

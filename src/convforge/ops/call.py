@@ -1,10 +1,11 @@
 """A call that has been described and planned, and is ready for any tensors of the same description."""
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -13,7 +14,10 @@ from ..planning.program import Program
 from ..problem import Problem
 from ..problem.geometry import Geometry
 from ..problem.pool import PoolGeometry
-from ..runtime.launchers import allocator
+from ..runtime.launchers import Runner, allocator
+
+# Takes a call's tensors and perhaps its `out`, and returns its results.
+Launcher: TypeAlias = Callable[..., list[torch.Tensor]]
 
 
 class Output(NamedTuple):
@@ -45,7 +49,6 @@ class Call:
     prologues: tuple[Bound | None, ...] = ()
     geometry: Geometry | PoolGeometry | None = None
     returns_indices: bool = False
-    notes: dict[str, Any] = field(default_factory=dict, init=False)  # what autograd has worked out about it
 
     @property
     def returned(self) -> int:
@@ -53,32 +56,42 @@ class Call:
         return len(self.function.trace.members) + self.returns_indices
 
     @functools.cached_property
-    def _gpu(self) -> int | None:
-        return self.device.index if self.device.type == "cuda" else None
+    def is_plain(self) -> bool:
+        """Whether it runs kernels for one bare result."""
+        return len(self.outputs) == 1 and not self.function.trace.is_tuple and self.program is not None
 
     @functools.cached_property
-    def is_plain(self) -> bool:
-        """Whether it runs kernels for one bare result, with no workspace."""
-        bare = len(self.outputs) == 1 and not self.function.trace.is_tuple
-        return bare and self.program is not None and not self.program.workspace_bytes
-
-    def launch_plain(self, tensors: list[torch.Tensor]) -> torch.Tensor:
-        """`launch` for the commonest call, in fewer steps. It adds the result to `tensors`."""
-        result = allocator(self.device, self._gpu)(*self.outputs[0])
-        tensors.append(result)
-        self.program.runner(tensors, self.numbers, self.bits, None)  # type: ignore[union-attr]
-        return result
+    def launcher(self) -> Launcher:
+        """Compiles the program. It holds only what a launch needs, so very many may be kept."""
+        assert self.program is not None
+        runner, size, numbers, bits = self.program.runner, self.program.workspace_bytes, self.numbers, self.bits
+        return functools.partial(_launch, runner, self.device, self.outputs, size, numbers, bits)
 
     def launch(self, tensors: list[torch.Tensor], outs: Sequence[torch.Tensor | None] = ()) -> list[torch.Tensor]:
-        program, allocate = self.program, allocator(self.device, self._gpu)
-        results: list[torch.Tensor] = []
-        for output in self.outputs:
-            out = outs[len(results)] if len(results) < len(outs) else None
-            results.append(allocate(*output) if out is None else out)
-        if program is None:  # a sum of nothing is 0, and a mean of nothing is NaN
-            kinds = [member.kind for member in self.function.trace.members] + ["sum"] * len(results)
-            return [each.fill_(0 if kind == "sum" else math.nan) for each, kind in zip(results, kinds, strict=False)]
-        size = program.workspace_bytes
-        workspace = allocate((size,), (1,), torch.uint8) if size else None
-        program.runner(tensors + results, self.numbers, self.bits, workspace)
-        return results
+        if self.program is not None:
+            return self.launcher(tensors, outs)
+        results = _results(allocator(self.device), self.outputs, outs)
+        kinds = [member.kind for member in self.function.trace.members] + ["sum"] * len(results)
+        # A sum of nothing is 0, and a mean of nothing is NaN.
+        return [each.fill_(0 if kind == "sum" else math.nan) for each, kind in zip(results, kinds, strict=False)]
+
+
+def _results(allocate: Any, outputs: Sequence[Output], outs: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
+    return [allocate(*output) if out is None else out for output, out in itertools.zip_longest(outputs, outs)]
+
+
+def _launch(
+    runner: Runner,
+    device: torch.device,
+    outputs: Sequence[Output],
+    workspace_bytes: int,
+    numbers: Sequence[Any],
+    bits: Sequence[int],
+    tensors: list[torch.Tensor],
+    outs: Sequence[torch.Tensor | None] = (),
+) -> list[torch.Tensor]:
+    allocate = allocator(device)
+    results = _results(allocate, outputs, outs) if outs or len(outputs) > 1 else [allocate(*outputs[0])]
+    workspace = allocate((workspace_bytes,), (1,), torch.uint8) if workspace_bytes else None
+    runner(tensors + results, numbers, bits, workspace)
+    return results

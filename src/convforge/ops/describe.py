@@ -10,7 +10,7 @@ from ..problem import dtypes, indices, outputs
 from ..problem.conv import ConvProblem
 from ..problem.expression import ElementwiseProblem, Fused
 from ..problem.geometry import Direction, Operation, resolve_with_order
-from ..problem.pool import Indices, Pooling, PoolOptions, PoolProblem, resolve_pool, result_order
+from ..problem.pool import Adaptive, Indices, Pooling, PoolOptions, PoolProblem, resolve_pool, result_order
 from ..problem.strided import dense_strides, memory_order
 from ..signatures import Request
 from .call import Call
@@ -113,6 +113,7 @@ def _pooling(describer: Describer, pooling: Pooling, kernel: str | None, kept: K
         bool(options.propagate_nan),
         bool(options.count_include_pad),
         options.divisor_override and int(options.divisor_override),
+        isinstance(options.kernel_size, Adaptive),
     )
     return describer.call(problem, kernel, bound, (prologue,), geometry, bool(options.return_indices))
 

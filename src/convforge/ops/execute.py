@@ -14,14 +14,12 @@ from ..problem.conv import ConvProblem
 from ..problem.pool import MAX_POOL, PoolProblem
 from ..problem.strided import memory_order
 from ..signatures import Request
-from . import gradients, overlap, plain
-from .autocast import master_of, under_autocast
+from . import gradients, overlap
+from .autocast import under_autocast
 from .call import Bound, Call
 from .describe import Kept
 from .describer import Outs
 from .lookup import look_up
-
-_REAL = (*dtypes.HALF, torch.float32, torch.float64)
 
 
 def _without_data() -> bool:
@@ -35,14 +33,11 @@ def run(request: Request) -> Any:
 
         return inline.run(request)
     if torch._C._is_any_autocast_enabled():
-        master = master_of(request)
-        request = under_autocast(request, master is not None)
-        if master is not None:
-            return plain.record(*look_up(request)[:2], _run_as_is, master)
+        request = under_autocast(request)
     call, tensors, outs = look_up(request)
     if outs or not call.is_plain or (torch._C._any_requires_grad(*tensors) and torch.is_grad_enabled()):
         return perform(request, call, tensors, outs)
-    return call.launch_plain(tensors)
+    return call.launcher(tensors)[0]
 
 
 def _run_as_is(request: Request) -> Any:
@@ -60,8 +55,6 @@ def perform(request: Request, call: Call, tensors: list[torch.Tensor], outs: Out
         torch.autograd.graph.increment_version(written)
         results = call.launch(tensors, outs)
     elif torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-        if plain.suits(request) and call.outputs[0].dtype in _REAL:
-            return plain.record(call, tensors, _run_as_is)
         results = _recorded(request, call, tensors, kernel)
     else:
         results = call.launch(tensors)

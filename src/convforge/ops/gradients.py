@@ -12,7 +12,16 @@ from ..fusion.derive import Replay, derive
 from ..fusion.trace import Trace
 from ..problem import dtypes
 from ..problem.conv import ConvProblem
-from ..problem.geometry import CONV, CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHT, Direction, Geometry, Resolved, Role
+from ..problem.geometry import (
+    CONV,
+    CONV_BACKWARD_DATA,
+    CONV_BACKWARD_WEIGHT,
+    Direction,
+    Geometry,
+    Operation,
+    Resolved,
+    Role,
+)
 from ..problem.indices import positions
 from ..problem.pool import AVG_POOL, AVG_POOL_BACKWARD, MAX_POOL, MAX_POOL_BACKWARD, PoolGeometry, Pooling, PoolProblem
 from ..problem.window import Axis
@@ -90,28 +99,25 @@ def _fold(padded: torch.Tensor, dim: int, axis: Axis) -> torch.Tensor:
     return body.movedim(-1, dim)
 
 
-def of_convolution(
-    run: Run,
-    direction: Direction,
-    wanted: Resolved,
-    slot: int,
-    total: torch.Tensor,
-    partner: Any,
-    precision: Any,
-    wide: bool = False,
-) -> torch.Tensor:
-    """The three directions are one trilinear form, so each role's gradient is the convolution of the other two.
+def producing(direction: Direction, slot: int, total: Any, partner: Any) -> tuple[Operation, tuple[Any, Any]]:
+    """The call that gives a factor's gradient, and its factors in order.
 
-    With `wide`, it has the accumulator's type.
+    The three directions are one trilinear form, so each role's gradient is the convolution of the other two.
     """
-    (geometry, order), roles = wanted, direction.value
-    role, partner = roles[slot], partner.bfloat16() if partner.dtype in dtypes.FP8 else partner
-    operation = _PRODUCING[role]
-    factors = (total, partner) if operation.direction.value[0] == roles[2] else (partner, total)
+    operation = _PRODUCING[direction.value[slot]]
+    return operation, (total, partner) if operation.direction.value[0] == direction.value[2] else (partner, total)
+
+
+def of_convolution(
+    run: Run, direction: Direction, wanted: Resolved, slot: int, total: torch.Tensor, partner: Any, precision: Any
+) -> torch.Tensor:
+    (geometry, order), role = wanted, direction.value[slot]
+    partner = partner.bfloat16() if partner.dtype in dtypes.FP8 else partner
+    operation, factors = producing(direction, slot, total, partner)
     repeated = {i: axis for i, axis in enumerate(geometry.window) if axis.mode != "zeros" and role == Role.X}
     if repeated:
         geometry = replace(geometry, window=tuple(axis.padded() for axis in geometry.window))
-    out_dtype = dtypes.accumulator(factors[0].dtype) if repeated or wide else None
+    out_dtype = dtypes.accumulator(factors[0].dtype) if repeated else None
     result = run(Request(operation, factors, (None, None, None), Resolved(geometry, order), precision, out_dtype, None))
     layout = geometry.layouts[role]
     for i, axis in repeated.items():

@@ -36,6 +36,17 @@ MAX_POOL, MAX_POOL_BACKWARD = Pooling(True, False), Pooling(True, True)
 AVG_POOL, AVG_POOL_BACKWARD = Pooling(False, False), Pooling(False, True)
 
 
+class Adaptive(NamedTuple):
+    """Stands in for `kernel_size`. Of n windows, number i spans floor(i * length / n) to ceil((i + 1) * length / n)."""
+
+    counts: tuple[int, ...]
+
+    def window(self, lengths: Sequence[int]) -> Window:
+        """Each axis has the size of its largest window."""
+        axes = zip(lengths, self.counts, strict=True)
+        return tuple(Axis(size, n, (size + 2 * n - 1 - math.gcd(size, n)) // n) for size, n in axes)
+
+
 class PoolOptions(NamedTuple):
     """A call's arguments, not yet checked."""
 
@@ -103,6 +114,16 @@ def _require_choices(options: PoolOptions) -> None:
         raise ValueError("divisor_override is 0; expected another int, or None")
 
 
+def _window(lengths: Sequence[int], options: PoolOptions) -> Window:
+    if isinstance(options.kernel_size, Adaptive):
+        return options.kernel_size.window(lengths)
+    taps = per_axis("kernel_size", options.kernel_size, len(lengths), 1)
+    if math.prod(taps) > MAX_LENGTH:
+        raise ValueError(f"kernel_size is {taps}; expected at most {MAX_LENGTH} taps in all")
+    stride = taps if options.stride is None else options.stride
+    return slide(lengths, taps, stride, options.padding, options.dilation, ceil_mode=bool(options.ceil_mode))
+
+
 def resolve_pool(pooling: Pooling, shapes: Sequence[Sequence[int]], options: PoolOptions) -> PoolGeometry:
     """`shapes` are those of x, or of dy and any indices."""
     _require_choices(options)
@@ -112,12 +133,7 @@ def resolve_pool(pooling: Pooling, shapes: Sequence[Sequence[int]], options: Poo
     groups, batch, channels, *lengths = layout.sizes(
         argument, shape, layout.length(shape, "G") if "G" in layout.letters else 1
     )
-    taps = per_axis("kernel_size", options.kernel_size, len(lengths), 1)
-    if math.prod(taps) > MAX_LENGTH:
-        raise ValueError(f"kernel_size is {taps}; expected at most {MAX_LENGTH} taps in all")
-    stride = taps if options.stride is None else options.stride
-    window = slide(lengths, taps, stride, options.padding, options.dilation, ceil_mode=bool(options.ceil_mode))
-    geometry = PoolGeometry((groups, batch, channels), window, layout)
+    geometry = PoolGeometry((groups, batch, channels), _window(lengths, options), layout)
     for name, given in zip(("dy", "indices"), shapes if pooling.backward else (), strict=False):
         if tuple(given) != (pooled := layout.shape(geometry.output_sizes)):
             raise ValueError(f"{name} has shape {tuple(given)}; expected {pooled}, to match input_shape {shape}")
@@ -149,6 +165,7 @@ class PoolProblem:
     propagate_nan: bool = True
     count_include_pad: bool = True
     divisor_override: int | None = None
+    adaptive: bool = False  # the windows lie as `Adaptive` says
 
     @property
     def dtype(self) -> torch.dtype:
@@ -171,7 +188,7 @@ class PoolProblem:
         """Of an average, if every window has the same."""
         bounds = ((axis, *self.counted(axis)) for axis in self.window)
         whole = all(low <= -axis.left and axis.reach - axis.left <= high for axis, low, high in bounds)
-        return self.divisor_override or (self.taps if whole else None)
+        return self.divisor_override or (self.taps if whole and not self.adaptive else None)
 
     @property
     def factors(self) -> list[Strided]:

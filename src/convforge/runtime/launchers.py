@@ -1,5 +1,6 @@
 """Turn the steps of a plan into one callable for a device."""
 
+import contextvars
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -13,12 +14,12 @@ from .steps import Bits, HostStep, Integer, Launch, Pointer, Step, TensorMap, le
 # Takes the call's tensors, its scalars as numbers and as bits, and the workspace.
 Runner: TypeAlias = Callable[[list[torch.Tensor], Sequence[Any], Sequence[int], torch.Tensor | None], None]
 
+in_host_step = contextvars.ContextVar("in_host_step", default=False)  # whose calls of ATen's must not come back to us
 
-def allocator(
-    device: torch.device, gpu: int | None
-) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
+
+def allocator(device: torch.device) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
     """Makes a tensor from its shape, strides and type. Inductor's entry point skips 2 us of dispatch."""
-    if gpu is not None and gpu == torch._C._cuda_getDevice():
+    if device.index is not None and device.index == torch._C._cuda_getDevice():  # only a GPU's tensors have an index
         return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
@@ -93,7 +94,11 @@ def _on_host(steps: Sequence[Step]) -> Runner:
     def run(tensors: list[torch.Tensor], numbers: Any, bits: Sequence[int], workspace: torch.Tensor | None) -> None:
         for step in steps:
             if isinstance(step, HostStep):
-                step.run([*tensors, *numbers])
+                token = in_host_step.set(True)
+                try:
+                    step.run([*tensors, *numbers])
+                finally:
+                    in_host_step.reset(token)
             else:
                 step.kernel[step.programs,](*_triton_arguments(step, [*tensors, *bits, workspace], _element_at))
 

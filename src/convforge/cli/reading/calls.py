@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from ...cases import DIRECTIONS, Case
-from . import ck, miopen
+from . import ck, miopen, records
 from .shell import Invocation, invocations
 
 _COUNT = re.compile(r" +([0-9]+) ")
@@ -61,6 +61,11 @@ def count_of(line: str) -> re.Match[str] | None:
 
 def entries_of(line: str) -> tuple[Entry, ...]:
     """One for each command on the line."""
+    if records.START.match(line):
+        try:
+            return tuple(Calls(case, (direction,), calls) for case, direction, calls in records.parse(line))
+        except ValueError as error:
+            return (str(error),)
     if not (counted := count_of(line)):
         return tuple(map(_entry, invocations(line)))
     if _is_tail(line):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TextIO, TypeAlias
 
 from ...cases import Case
-from . import log, table
+from . import log, records, table
 from .calls import Calls, Entry, Foreign, entries_of
 from .words import shown
 
@@ -74,7 +74,9 @@ class _Lines:
     def section(self, item: tuple[int, str]) -> tuple[int, str]:
         """Its number, and a list's separator; a log has none."""
         line = item[1]
-        if separator := table.separator_of(line):
+        if records.START.match(line):
+            self.separator = ""
+        elif separator := table.separator_of(line):
             self.headers, self.separator = self.headers + 1, separator
         elif self.separator and line.count(self.separator) < 4 and entries_of(line):
             self.separator = ""

@@ -41,9 +41,8 @@ def compile_kinds(seed: int, numbers: Sequence[int], device: Device, shards: int
     from ...runtime.workers import compile_all, cores
 
     programs = (kind_of(seed, kind, device).program() for kind in sorted({number % KINDS for number in numbers}))
-    return compile_all(
-        (launch for program in programs for launch in program.launches), device, max(cores() // shards, 1)
-    )
+    launches = (launch for program in programs for launch in program.launches)
+    return compile_all(launches, device, max(cores() // shards, 1))
 
 
 def in_shard(count: int, shard: int, shards: int) -> list[int]:

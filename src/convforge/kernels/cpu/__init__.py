@@ -32,6 +32,9 @@ def conv_offers(problem: ConvProblem, device: Device) -> list[Offer]:
 
 
 def pool_offers(problem: PoolProblem, device: Device) -> list[Offer]:
+    if problem.adaptive:
+        raise ValueError("the CPU back end has no adaptive windows")
+
     def run(arguments: Sequence[Any]) -> None:
         value, indices = pool(problem, arguments)
         finish(arguments, problem.epilogue, problem.sizes, problem.results, value)

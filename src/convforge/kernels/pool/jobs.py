@@ -45,7 +45,8 @@ def slide(problem: PoolProblem, axis: Axis, constant: bool) -> Slide:
         tl.constexpr(value) if constant else value for value in (axis.filter, axis.stride, axis.dilation, axis.left)
     )
     dilation = tl.constexpr(1) if axis.dilation == 1 else dilation
-    return Slide(Integer(axis.input), Integer(axis.output), taps, stride, dilation, left, *problem.counted(axis))
+    sizes = Integer(axis.input), Integer(axis.output)
+    return Slide(*sizes, taps, stride, dilation, left, *problem.counted(axis), tl.constexpr(problem.adaptive))
 
 
 def _numbers(indices: Indices, device: Device, vector_axis: int | None) -> Numbers:

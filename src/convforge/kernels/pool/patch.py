@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ..common.access import address, all_inside, await_inputs, locate_lanes
-from .windows import Job, Slide, deliver, join, read, share, start, window_number
+from .windows import Job, Slide, deliver, join, read, share, spanned, start, window_number
 
 
 class Walk(NamedTuple):
@@ -19,15 +19,23 @@ class Walk(NamedTuple):
 
     kind: tl.constexpr  # "forward"; backward "phased" (the patch is whole strides), "windows" or "dilated"
     patch: tl.constexpr
-    sources: tl.constexpr
+    sources: Any  # a constant, unless the windows are adaptive
     unroll: tl.constexpr
     inner_results: tl.constexpr  # in the patch, along the axes after this one
     inner_taps: Any
 
 
 @triton.jit
+def _adaptive_sources(axis: Slide, walk: Walk, block: tl.tensor) -> tl.tuple:
+    count, length = (axis.output, axis.input) if walk.kind == "forward" else (axis.input, axis.output)
+    return spanned(block, count, length)
+
+
+@triton.jit
 def _first_source(axis: Slide, walk: Walk, block: tl.tensor) -> tl.tensor:
-    if walk.kind == "forward":
+    if axis.adaptive:
+        at = _adaptive_sources(axis, walk, block)[0]
+    elif walk.kind == "forward":
         at = block * (walk.patch * axis.stride) - axis.left
     elif walk.kind == "phased":
         at = block * (walk.patch // axis.stride) + (axis.left + walk.patch - 1) // axis.stride
@@ -42,7 +50,10 @@ def _first_source(axis: Slide, walk: Walk, block: tl.tensor) -> tl.tensor:
 def _visit(axis: Slide, walk: Walk, block: tl.tensor, step: tl.tensor) -> tl.tuple:
     """One source: its offset from the first, whether it exists, and for each result its tap and whether that does."""
     first, exists = _first_source(axis, walk, block), True
-    if walk.kind == "forward":
+    if axis.adaptive:
+        offset, exists = step, first + step < _adaptive_sources(axis, walk, block)[1]
+        tap = step if walk.kind == "forward" else block - spanned(first + step, axis.output, axis.input)[0]
+    elif walk.kind == "forward":
         offset, tap = step * axis.dilation, step
     elif walk.kind == "phased":
         offset, tap = -step, (step - (axis.left + walk.patch - 1) // axis.stride) * axis.stride + axis.left
@@ -111,7 +122,7 @@ def _collect(
         pointer, mask = address(job.indices[0].view, (origin, offsets), inside)
         index = tl.load(pointer, mask)  # where it is masked, so is the value
         if job.indices[0].offset is not None:
-            index -= window_number(job.indices[0], origin, offsets)
+            index -= window_number(job.indices[0], job.window, origin, offsets)
         grown = ()
         for j in tl.static_range(len(patch)):
             total = tl.where((index == claims[j][0]) & claims[j][1], patch[j][0] + value, patch[j][0])

@@ -26,13 +26,15 @@ _MAX_PHASES = 4
 
 def _is_single(problem: PoolProblem, axis: Axis) -> bool:
     """Going backward from one window, as in global pooling, nothing of its size need be compiled in."""
-    return problem.pooling.backward and axis.output == 1 and axis.dilation == 1
+    return problem.pooling.backward and axis.output == 1 and axis.dilation == 1 and not problem.adaptive
 
 
 def _sources(problem: PoolProblem, axis: Axis, patch: int) -> tuple[str, int]:
     """The kind of walk, and its length."""
     if not problem.pooling.backward:
         return "forward", (patch - 1) * axis.stride + axis.filter
+    if problem.adaptive:
+        return "windows", cdiv(axis.output, axis.input) + 1
     if axis.dilation > 1:
         return "dilated", axis.filter
     if patch % axis.stride or axis.output == 1 or (patch == 1 and axis.filter > axis.output):
@@ -48,6 +50,8 @@ def _walks(problem: PoolProblem, patch: Sequence[int]) -> tuple[Walk, ...]:
         taps = 0 if problem.pooling.backward else math.prod(axis.filter for axis in problem.window[i + 1 :])
         fields = (kind, patch[i], sources, sources if unrolled <= _MAX_UNROLLED else 1, math.prod(patch[i + 1 :]), taps)
         walks.append(Walk(*map(tl.constexpr, fields)))
+        if problem.adaptive:  # its windows change with the image
+            walks[-1] = walks[-1]._replace(sources=sources, unroll=tl.constexpr(1), inner_taps=taps)
     return tuple(reversed(walks))
 
 
@@ -60,7 +64,7 @@ def _build(recipe: Recipe, problem: PoolProblem, name: str, patch: Sequence[int]
     window = [
         jobs.slide(problem, replace(axis, stride=1), True)._replace(filter=axis.filter)
         if _is_single(problem, axis)
-        else jobs.slide(problem, axis, True)
+        else jobs.slide(problem, axis, not problem.adaptive)
         for axis in problem.window
     ]
     with jobs.job(recipe, problem, window, counts, CHANNELS if last else len(counts) - 1) as job:
@@ -71,7 +75,7 @@ def _build(recipe: Recipe, problem: PoolProblem, name: str, patch: Sequence[int]
 
 def _length(problem: PoolProblem, axis: Axis, windows: int) -> int:
     """Of a patch of so many windows; 1 where neighbours would share nothing."""
-    if axis.dilation > 1 or windows == 0:
+    if axis.dilation > 1 or windows == 0 or problem.adaptive:
         return 1
     if not problem.pooling.backward:
         return windows if axis.stride < axis.filter else 1

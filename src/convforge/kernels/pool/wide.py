@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ..common.access import await_inputs, locate_lanes, unravel
-from .windows import Job, deliver, join, larger, read, start
+from .windows import Job, deliver, join, larger, read, spanned, start
 
 
 @triton.jit
@@ -39,10 +39,16 @@ def wide_pool(
     digits, live = locate_lanes(job, tl.arange(0, LANES)[:, None, None], LANES)
     zero = tl.cast(0, tl.int32)
     place = (digits[0], digits[1], digits[2] * CHANNELS + tl.arange(0, CHANNELS)[None, None, :])
-    origin = place
+    origin, ends = place, ()
     for i in tl.static_range(len(job.window)):
         place += (digits[3 + i],)
-        origin += (digits[3 + i] * walked[i].stride - walked[i].left if i < len(walked) else zero,)
+        if i >= len(walked):
+            origin += (zero,)
+        elif walked[i].adaptive:
+            span = spanned(digits[3 + i], walked[i].output, walked[i].input)
+            origin, ends = origin + (span[0],), ends + (span[1],)
+        else:
+            origin, ends = origin + (digits[3 + i] * walked[i].stride - walked[i].left,), ends + (walked[i].input,)
 
     running = start(job, tl.zeros([LANES, TAPS, CHANNELS], tl.int32))
     for step in tl.range(tl.cdiv(taps, TAPS), loop_unroll_factor=UNROLL):
@@ -51,7 +57,7 @@ def wide_pool(
         for i in tl.static_range(len(job.window)):
             if i < len(walked):
                 offset = tap[i] * walked[i].dilation
-                exists = (origin[3 + i] + offset).to(tl.uint32) < walked[i].input.to(tl.uint32)
+                exists = (origin[3 + i] + offset).to(tl.uint32) < ends[i].to(tl.uint32)
                 offsets, inside = offsets + (offset,), inside + (exists,)
             else:
                 offsets += (tap[len(walked)] if i == len(job.window) - 1 else zero,)

@@ -25,6 +25,7 @@ class Slide(NamedTuple):
     left: Any
     low: Any  # the positions that an average counts
     high: Any
+    adaptive: tl.constexpr  # then `filter` is the largest window, and `stride` is 1
 
 
 class Numbers(NamedTuple):
@@ -100,9 +101,17 @@ def join(job: Job, running: tl.tuple, value: tl.tensor, number: tl.tensor, joine
 
 
 @triton.jit
+def spanned(position: tl.tensor, count: tl.tensor, length: tl.tensor) -> tl.tuple:
+    """The start and end of one of `count` adaptive windows. With the last two swapped, of those over a position."""
+    return position * length // count, ((position + 1) * length + count - 1) // count
+
+
+@triton.jit
 def _taps_between(axis: Slide, output: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tuple:
     """The first tap of a window that lies in [low, high), and how many do."""
     begin = output * axis.stride - axis.left
+    if axis.adaptive:
+        begin, high = spanned(output, axis.output, axis.input)
     first = (tl.maximum(low - begin, 0) + (axis.dilation - 1)) // axis.dilation
     end = tl.minimum((tl.maximum(high - begin, 0) + (axis.dilation - 1)) // axis.dilation, axis.filter)
     return first, end - first
@@ -114,8 +123,8 @@ def share(job: Job, value: tl.tensor, origin: tl.tuple, offsets: tl.tuple) -> tl
     if job.divisor is None:
         count = tl.cast(1, tl.int32)
         for i in tl.static_range(len(job.window)):
-            axis = job.window[i]
-            count *= tl.maximum(_taps_between(axis, origin[3 + i] + offsets[3 + i], axis.low, axis.high)[1], 1)
+            at = origin[3 + i] + offsets[3 + i]
+            count *= tl.maximum(_taps_between(job.window[i], at, job.window[i].low, job.window[i].high)[1], 1)
     else:
         count = job.divisor
     divisor = count.to(job.accumulator)
@@ -123,12 +132,15 @@ def share(job: Job, value: tl.tensor, origin: tl.tuple, offsets: tl.tuple) -> tl
 
 
 @triton.jit
-def window_number(numbers: Numbers, origin: tl.tuple, offsets: tl.tuple) -> tl.tensor:
+def window_number(numbers: Numbers, window: tl.tuple, origin: tl.tuple, offsets: tl.tuple) -> tl.tensor:
     """The index of the first tap of the window at that place."""
     number = numbers.offset
     for i in tl.static_range(len(origin)):
         if numbers.per_window[i] is not None:
-            number += (origin[i] + offsets[i]) * numbers.per_window[i]
+            at = origin[i] + offsets[i]
+            if i >= 3 and window[i - 3].adaptive:
+                at = spanned(at, window[i - 3].output, window[i - 3].input)[0]
+            number += at * numbers.per_window[i]
     return number
 
 
@@ -138,7 +150,7 @@ def _store_index(
 ) -> None:
     index = winner
     if numbers.offset is not None:
-        index = window_number(numbers, place[0], place[1])
+        index = window_number(numbers, window, place[0], place[1])
         for i in tl.static_range(len(window) - 1, 0, -1):
             index += winner % window[i].filter * numbers.per_tap[i]
             winner //= window[i].filter

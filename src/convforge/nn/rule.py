@@ -1,0 +1,40 @@
+"""Which calls `enable`, `convert` and the back end leave to PyTorch: those on which we are not known to win.
+
+The rule is fixed. It looks at the GPU and the kind of layer, and never times anything.
+"""
+
+import os
+from collections.abc import Sequence
+
+import torch
+
+from ..problem import dtypes
+from ..runtime.device import Device
+
+_MAX_PAIRS = 16  # of an input and an output channel, in a group that needs no tensor cores
+
+
+def switched_off() -> bool:
+    return os.environ.get("CONVFORGE_DISABLE", "0") not in ("", "0")
+
+
+def for_pool(device: Device, dtype: torch.dtype) -> str | None:
+    """Why PyTorch keeps the call, if it does."""
+    if device.backend in ("cuda", "hip") and dtype == torch.float64:
+        return "convforge is not known to win in fp64"
+    return None
+
+
+def for_convolution(device: Device, dtype: torch.dtype, tf32: bool, weight: Sequence[int], groups: int) -> str | None:
+    """Likewise. `weight` is the filter's shape."""
+    if (reason := for_pool(device, dtype)) or device.backend not in ("cuda", "hip"):
+        return reason
+    if groups > 1 and weight[0] // groups * weight[1] <= _MAX_PAIRS:
+        return None
+    if dtype not in dtypes.HALF and not tf32:
+        return "convforge is not known to win on dense layers in fp32 without TF32"
+    if not device.hopper:
+        return "convforge is not known to win on dense layers off Hopper"
+    from ..runtime.compiler import gluon_fault
+
+    return gluon_fault(device)
