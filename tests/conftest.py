@@ -78,8 +78,8 @@ def fastest(request):
 @pytest.fixture
 def where(fastest, monkeypatch):
     """The same for `enable`, which there takes even fp64, so that results can be compared closely."""
-    monkeypatch.setattr(rule, "for_pool", lambda *args: None)
-    monkeypatch.setattr(rule, "for_convolution", lambda *args: None)
+    for kind in ("convolution", "pool", "norm"):
+        monkeypatch.setattr(rule, f"for_{kind}", lambda *args: None)
     monkeypatch.setattr(routes, "_routes", {})
     return fastest
 

@@ -21,6 +21,8 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.nvidia.compiler import get_ptxas
 
 import convforge as cf
+from convforge.cases import DIRECTIONS, NORMS, unwindowed
+from convforge.cli.norms import Norm
 from convforge.cli.selftest.cases import KINDS, kind_of
 from convforge.cli.selftest.convolutions import CALLS
 from convforge.cli.selftest.pools import CALLS as POOL_CALLS
@@ -186,6 +188,17 @@ def pools(target):
             with mock.patch.object(eager_pools, "describe", lambda _: device):
                 (part,) = eager_pools.OPERATORS[name + suffix](*args).parts
             compiled(program_for(look_up(part.request)[0].problem, device))
+    print(compiler.compiled_count())
+
+
+def norms(target):
+    """Each schedule, forward and backward."""
+    device, shapes = getattr(devices, target), ((2, 32, 70, 50), (64, 640, 7, 7))
+    for i, (op, direction) in enumerate(itertools.product(NORMS, DIRECTIONS[:2])):
+        n, c, *lengths = shapes[i % 3 % 2]
+        case = unwindowed(op, ("bf16", "fp32")[i % 5 % 2], n, c, tuple(lengths), 4 if op == "group_norm" else 1)
+        job = Norm(case, direction, channels_last=i % 3 < 2)
+        compiled(program(job.plan(*job.factors("meta")), device, ("norm_whole", "norm_split")[i // 4 == i % 2]))
     print(compiler.compiled_count())
 
 

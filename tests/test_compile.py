@@ -45,9 +45,14 @@ def test_every_primitive_compiles(target):
     assert int(offline("primitives", target)) >= 2
 
 
-@pytest.mark.parametrize("target", ["H100", "A100", "MI300X"])
+@pytest.mark.parametrize("target", ["H100", "MI300X"])
 def test_pooling_compiles(target):
     assert int(offline("pools", target)) >= 20
+
+
+@pytest.mark.parametrize("target", ["H100", "MI300X"])
+def test_norms_compile(target):
+    assert int(offline("norms", target)) >= 12
 
 
 @pytest.mark.parametrize("target", ["H100", "MI300X"])

@@ -143,6 +143,32 @@ def test_results_have_pytorch_s_strides(rank, dtype, where):
     assert usage.taken == 2 * len(calls)
 
 
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("shape", [(5, 4), (2, 4, 6), (2, 4, 3, 5), (2, 4, 2, 3, 2)])
+@pytest.mark.parametrize(
+    ("dtype", "vectors"), [(torch.float32,) * 2, (torch.bfloat16, torch.float32), (torch.half,) * 2]
+)
+def test_norms_have_pytorch_s_types_and_strides(training, shape, dtype, vectors, where):
+    def both_ways(layer, x):
+        layer, x = copy.deepcopy(layer), x.detach().requires_grad_()
+        y = layer(x)
+        grads = torch.autograd.grad(y, [x, *layer.parameters()], torch.arange(y.numel()).view(y.shape).to(y).cos())
+        return y, *grads, *layer.buffers()
+
+    rank, x = max(len(shape) - 2, 1), torch.randn(shape).to(where, dtype)
+    layers = [getattr(nn, f"BatchNorm{rank}d")(4, affine=affine) for affine in (False, True)]
+    layers += [nn.GroupNorm(2, 4)] * (vectors == dtype or where == "cpu")
+    layers += [getattr(nn, f"InstanceNorm{rank}d")(4, affine=True, track_running_stats=True)] * (len(shape) > 2)
+    calls = [(layer.to(where, vectors).train(training), each) for layer in layers for each in (x, last(x))]
+    expected, close = (
+        [both_ways(*call) for call in calls],
+        {"atol": 1e-4 if dtype == torch.float32 else 0.1, "rtol": 0.02},
+    )
+    with cf.enable() as usage:
+        torch.testing.assert_close([both_ways(*call) for call in calls], expected, check_stride=True, **close)
+    assert (usage.taken, usage.declined) == (2 * len(calls), 0)
+
+
 @pytest.mark.parametrize(
     "call",
     [

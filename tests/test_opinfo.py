@@ -1,5 +1,6 @@
-"""The samples on which PyTorch tests its own convolutions and pools."""
+"""The samples on which PyTorch tests its own convolutions, pools and norms."""
 
+import copy
 import functools
 import random
 import re
@@ -15,6 +16,8 @@ from convforge.nn import functional
 pytest.importorskip("expecttest")  # which PyTorch's test helpers import
 
 NAMES = ["conv", "conv_transpose", "max_pool", "avg_pool"]
+UNDER_ENABLE = [f"{name}{rank}d" for name in (*NAMES, "adaptive_max_pool", "adaptive_avg_pool") for rank in (1, 2, 3)]
+UNDER_ENABLE += ["batch_norm", "instance_norm", "group_norm"]
 
 
 @pytest.fixture(scope="module")
@@ -46,17 +49,19 @@ def test_results_and_gradients(name, rank, infos, anywhere, request):
 
 
 def outcome(info, sample):
-    results = tree_leaves(info(sample.input, *sample.args, **sample.kwargs))
-    leaves = [each for each in tree_leaves((sample.input, sample.args)) if isinstance(each, torch.Tensor)]
+    """The results, the gradients, and the tensors afterwards."""
+    args, kwargs = copy.deepcopy(((sample.input, *sample.args), sample.kwargs))
+    results = tree_leaves(info(*args, **kwargs))
+    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    leaves = [each for each in tensors if each.requires_grad]
     dy = torch.linspace(-1, 2, results[0].numel()).view(results[0].shape).to(results[0])
-    return *results, *torch.autograd.grad(results[0], leaves, dy)
+    return *results, *torch.autograd.grad(results[0], leaves, dy, allow_unused=True), *tensors
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("rank", [1, 2, 3])
-@pytest.mark.parametrize("name", [*NAMES, "adaptive_max_pool", "adaptive_avg_pool"])
-def test_under_enable_with_strides(name, rank, infos, where):
-    info = infos[f"nn.functional.{name}{rank}d"]
+@pytest.mark.parametrize("name", UNDER_ENABLE)
+def test_under_enable_with_strides(name, infos, where):
+    info = infos[f"nn.functional.{name}"]
     samples = list(info.sample_inputs(where, torch.float64, requires_grad=True))
     samples = random.Random(0).sample(samples, min(len(samples), 60))  # a maximum has over a thousand
     expected = [outcome(info, sample) for sample in samples]
@@ -65,4 +70,5 @@ def test_under_enable_with_strides(name, rank, infos, where):
             found = outcome(info, sample)
             torch.testing.assert_close(found, wanted, check_stride=True, msg=lambda text, s=sample: f"{s}\n{text}")
     reasons = set(re.findall("PyTorch: (.*)", str(usage)))
-    assert usage.taken + usage.declined and reasons <= {"a tensor is empty", "the CPU back end has no adaptive windows"}
+    assert usage.taken + usage.declined
+    assert all(re.search("is empty|no adaptive windows|eps is -", each) for each in reasons), reasons

@@ -122,7 +122,7 @@ def test_prefixes_prompts_and_unrelated_lines(problems):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("MIOpenDriver bnorm -n 2", "the operation is 'bnorm'"),
+        ("MIOpenDriver softmax -n 2", "the operation is 'softmax'"),
         ("conv -n5 1", "'-n5' is not a flag"),
         ("conv -n", "-n has no value"),
         (LOGGED.format("LogCmdConvolution") + LINE[:-14], "cut short"),

@@ -1,4 +1,4 @@
-"""GPU convolution, pooling and tensor operations, with your own element-wise PyTorch code fused in."""
+"""GPU convolution, pooling, normalization and tensor operations, with your own element-wise PyTorch code fused in."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -10,11 +10,15 @@ if TYPE_CHECKING:
     from .ops import (
         avg_pool,
         avg_pool_backward,
+        batch_norm,
+        channel_norm,
         conv,
         conv_backward_data,
         conv_backward_weight,
         conv_transpose,
         elementwise,
+        group_norm,
+        instance_norm,
         max_pool,
         max_pool_backward,
         scale_tensor,
@@ -30,6 +34,8 @@ __all__ = [
     "Plan",
     "avg_pool",
     "avg_pool_backward",
+    "batch_norm",
+    "channel_norm",
     "check",
     "conv",
     "conv_backward_data",
@@ -41,6 +47,8 @@ __all__ = [
     "enable",
     "fuse",
     "fusions",
+    "group_norm",
+    "instance_norm",
     "max_pool",
     "max_pool_backward",
     "nn",

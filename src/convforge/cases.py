@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 DEFAULT_LIST = Path(__file__).with_name("conv-benchmark.csv")
 POOL_LIST = Path(__file__).with_name("pool-benchmark.csv")
+NORM_LIST = Path(__file__).with_name("norm-benchmark.csv")
 DTYPES = {
     "fp16": "float16",
     "bf16": "bfloat16",
@@ -19,6 +20,7 @@ DTYPES = {
 }
 DIRECTIONS = ("forward", "backward_data", "backward_weight")
 POOLS, TENSOR_OPS = ("max_pool", "avg_pool"), ("add", "mul", "min", "max", "set", "scale")
+NORMS = ("batch_norm", "instance_norm", "group_norm", "channel_norm")
 WINDOW = ("filter", "stride", "dilation", "pad_left", "pad_right")
 MAX_SIZE = 2**30
 
@@ -53,7 +55,7 @@ class Case:
     dilation: tuple[int, ...]
     pad_left: tuple[int, ...]
     pad_right: tuple[int, ...]
-    op: str = "conv"  # or conv_transpose, max_pool, avg_pool, tensor_op
+    op: str = "conv"  # or conv_transpose, max_pool, avg_pool, a norm, tensor_op
     layouts: tuple[str, ...] | None = None  # of x, w and y, or the one of a pool; None is channels last
     # Each of the rest is None where it does not apply.
     output_padding: tuple[int, ...] | None = None
@@ -64,13 +66,14 @@ class Case:
     strides: tuple[tuple[int, ...] | None, ...] | None = None  # of a pool's x, y, dx and dy, where no layout has them
     count_include_pad: bool | None = None
     index_mode: str | None = None
+    training: bool | None = None  # of batch norm
     operator: str | None = None
     epilogue: tuple[Link, ...] | None = None  # after a forward convolution, or as a tensor operation of its own
     scales: tuple[float, ...] = field(default=(1, 1, 0), compare=False)  # a tensor operation's alpha1, alpha2 and beta
 
     @property
     def directions(self) -> tuple[str, ...]:
-        return DIRECTIONS[: 1 if self.op == "tensor_op" or self.epilogue else 2 if self.op in POOLS else 3]
+        return DIRECTIONS[: 1 if self.op == "tensor_op" or self.epilogue else 3 if "conv" in self.op else 2]
 
     @property
     def output(self) -> tuple[int, ...]:
@@ -94,12 +97,16 @@ class Case:
         fused = "".join(f" + {link.name}" for link in self.epilogue or ())
         if self.op == "tensor_op":
             return sizes + fused
+        if self.op in NORMS:
+            return sizes + f" g{self.groups}" * (self.op == "group_norm") + " inference" * (self.training is False)
         channels = f" k{self.k}" + f" g{self.groups}" * (self.groups > 1) if self.op not in POOLS else ""
         return f"{sizes}{channels} f{joined(self.filter)} s{joined(self.stride)}{fused}"
 
     @property
     def title(self) -> str:
         """The summary, and what else commonly tells two problems apart."""
+        if self.op in NORMS:
+            return f"{self.summary} {(self.layouts or ('',))[0]}"
         pads = dict.fromkeys(map(joined, (self.pad_left, self.pad_right)))
         gaps = f" d{joined(self.dilation)}" * (max(self.dilation) > 1)
         return f"{self.summary}{gaps} p{'+'.join(pads)} {(self.layouts or ('',))[0]}{' + bias' * bool(self.bias)}"
@@ -129,21 +136,28 @@ class Case:
 
     def record(self) -> dict[str, Any]:
         """As `convforge list` prints it."""
-        convolves, windowed = self.op.startswith("conv"), self.op != "tensor_op"
+        convolves, windowed = self.op.startswith("conv"), self.op not in ("tensor_op", *NORMS)
+        grouped = ["groups"] * (convolves or self.op == "group_norm")
         shown = replace(
             self,
             layouts=self.layouts or standard_layouts(self.op, len(self.input), last=True),
             bias=bool(self.bias) if convolves else None,
         )
-        keys = ["op", "dtype", "n", "c", *["k", "groups"] * convolves, "input", *WINDOW * windowed, "layouts"]
+        keys = ["op", "dtype", "n", "c", *["k"] * convolves, *grouped, "input", *WINDOW * windowed, "layouts"]
         keys += ["output_padding", "bias", "precision", "types", "casts", "strides"]
-        keys += ["count_include_pad", "index_mode", "operator"]
+        keys += ["count_include_pad", "index_mode", "training", "operator"]
         record = {key: getattr(shown, key) for key in keys if getattr(shown, key) is not None}
         return record | ({"epilogue": list(map(str, self.epilogue))} if self.epilogue else {})
 
 
 def joined(numbers: tuple[int, ...]) -> str:
     return "x".join(map(str, numbers))
+
+
+def unwindowed(op: str, dtype: str, n: int, c: int, lengths: tuple[int, ...], groups: int = 1, **more: Any) -> Case:
+    """A norm or a tensor operation. With no spatial axis it gets one of length 1."""
+    ones, zeros = (1,) * max(len(lengths), 1), (0,) * max(len(lengths), 1)
+    return Case(op, "", dtype, n, c, c, groups, lengths or ones, ones, ones, ones, zeros, zeros, op, **more)
 
 
 def standard_layouts(op: str, rank: int, last: bool) -> tuple[str, ...]:

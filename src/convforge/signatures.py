@@ -12,6 +12,7 @@ from .fusion import tensor_ops
 from .fusion.binding import Fusion, as_fusion, as_number, as_tensor, as_writable, fuse
 from .problem import dtypes
 from .problem.geometry import CONV, CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHT, CONV_TRANSPOSE, Operation
+from .problem.norm import BATCH_NORM, CHANNEL_NORM, GROUP_NORM, INSTANCE_NORM, Normalization
 from .problem.pool import AVG_POOL, AVG_POOL_BACKWARD, MAX_POOL, MAX_POOL_BACKWARD, Pooling
 from .problem.window import Padding, PerAxis
 
@@ -26,10 +27,10 @@ _TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 class Request(NamedTuple):
-    operation: Operation | Pooling | None  # None for an element-wise function
-    tensors: tuple[torch.Tensor, ...]  # the factors, two for a convolution and one for a pool; then a bias or indices
+    operation: Operation | Pooling | Normalization | None  # None for an element-wise function
+    tensors: tuple[torch.Tensor, ...]  # the factors, two for a convolution and else one; then any others
     fusions: tuple[Fusion | None, ...]  # the factors' prologues and the epilogue, or the one function
-    options: Any  # the fields of `Options` or `PoolOptions`, or a `Resolved`
+    options: Any  # the fields of `Options`, `PoolOptions` or `NormOptions`, or a `Resolved`
     precision: str | None
     out_dtype: OutDtype
     out: Out
@@ -257,6 +258,92 @@ def avg_pool_backward(
     window = (kernel_size, stride, padding, dilation, ceil_mode, layout)
     options = (*window, input_shape, "image", None, False, True, count_include_pad, divisor_override)
     return _pool(AVG_POOL_BACKWARD, (dy,), dy_op, epilogue, options, out_dtype, out)
+
+
+def _norm(
+    operation: Normalization, x: Array, vectors: tuple[Array | None, ...], epilogue: Function, options: Any, *rest: Any
+) -> Request:
+    names, tensors = [], [as_tensor(operation.operand, x)]
+    for name, vector in zip(("weight", "bias", "running_mean", "running_var"), vectors, strict=False):
+        if vector is not None:
+            names.append(name)
+            tensors.append(as_writable(name, vector) if "running" in name and options[3] else as_tensor(name, vector))
+    return Request(operation, tuple(tensors), (as_fusion("epilogue", epilogue),), (tuple(names), *options), None, *rest)
+
+
+def batch_norm(
+    input: Array,
+    running_mean: Array | None,
+    running_var: Array | None,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    epilogue: Function = None,
+    layout: str | None = None,
+    out_dtype: OutDtype = None,
+    out: Out = None,
+) -> Request:
+    """`epilogue(F.batch_norm(...))`: each channel, over the batch and 0 to 3 spatial axes.
+
+    With `training` it uses the statistics of `input`, and updates any running ones in place.
+    """
+    vectors, options = (weight, bias, running_mean, running_var), (layout, eps, momentum, training)
+    return _norm(BATCH_NORM, input, vectors, epilogue, options, out_dtype, out)
+
+
+def instance_norm(
+    input: Array,
+    running_mean: Array | None = None,
+    running_var: Array | None = None,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    epilogue: Function = None,
+    layout: str | None = None,
+    out_dtype: OutDtype = None,
+    out: Out = None,
+) -> Request:
+    """`epilogue(F.instance_norm(...))`: each channel of each image."""
+    vectors, options = (weight, bias, running_mean, running_var), (layout, eps, momentum, use_input_stats)
+    return _norm(INSTANCE_NORM, input, vectors, epilogue, options, out_dtype, out)
+
+
+def group_norm(
+    input: Array,
+    num_groups: int,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: float = 1e-5,
+    *,
+    epilogue: Function = None,
+    layout: str | None = None,
+    out_dtype: OutDtype = None,
+    out: Out = None,
+) -> Request:
+    """`epilogue(F.group_norm(...))`: each group of channels of each image."""
+    return _norm(GROUP_NORM, input, (weight, bias), epilogue, (layout, eps, 0, True, num_groups), out_dtype, out)
+
+
+def channel_norm(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: float = 1e-5,
+    *,
+    center: bool = True,
+    epilogue: Function = None,
+    layout: str | None = None,
+    out_dtype: OutDtype = None,
+    out: Out = None,
+) -> Request:
+    """Layer norm over the channels of each pixel, or with `center=False` RMS norm; and then `epilogue`."""
+    return _norm(CHANNEL_NORM, x, (weight, bias), epilogue, (layout, eps, 0, True, 1, center), out_dtype, out)
 
 
 def elementwise(fn: Callable[..., Any], *operands: Any, out_dtype: OutDtype = None, out: Out = None) -> Request:

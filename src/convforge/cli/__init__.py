@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ..cases import DEFAULT_LIST, DIRECTIONS, DTYPES, POOL_LIST, POOLS, TENSOR_OPS
+from ..cases import DEFAULT_LIST, DIRECTIONS, DTYPES, NORM_LIST, NORMS, POOL_LIST, POOLS, TENSOR_OPS
 from .options import (
     FILE_HELP,
     Device,
@@ -24,10 +24,10 @@ from .options import (
     require_writable,
 )
 from .reading import ck, miopen, miopen_flags
-from .reading.table import as_pool, parse_case
+from .reading.table import as_pool, parse_case, parse_norm
 
 app = typer.Typer(
-    help="GPU convolution, pooling and tensor operations, with your own element-wise code fused in.",
+    help="GPU convolution, pooling, normalization and tensor operations, with your own element-wise code fused in.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -39,15 +39,17 @@ class Suite(enum.StrEnum):
     FUSED = "fused"
     QUANTIZED = "quantized"
     POOL = "pool"
+    NORM = "norm"
     TENSOR = "tensor"
 
 
+_LISTS = {Suite.POOL: POOL_LIST, Suite.NORM: NORM_LIST}
 _VERBATIM = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 
 
 @app.command("run")
 def run_one(
-    op: Annotated[str, option(f"conv, {', '.join(POOLS + TENSOR_OPS)}.")] = "conv",
+    op: Annotated[str, option(f"conv, {', '.join(POOLS + NORMS + TENSOR_OPS)}.")] = "conv",
     n: Annotated[str, option("Batch size.", "--n", "-n")] = "128",
     c: Annotated[str, option("Input channels, of all groups.", "--c", "-c")] = "192",
     k: Annotated[str, option("Output channels, of all groups.", "--k", "-k")] = "256",
@@ -60,7 +62,7 @@ def run_one(
     pad_right: str | None = None,
     dtype: Annotated[str, option(", ".join(DTYPES) + ".")] = "fp16",
     layouts: Annotated[
-        str | None, option("Of x, w and y, as NCHW,KCYX,NKHW; one for a pool. By default, channels last.")
+        str | None, option("Of x, w and y, as NCHW,KCYX,NKHW; one for a pool or a norm. By default, channels last.")
     ] = None,
     alpha1: Annotated[float, option("A tensor operation's factor on a; the value for set and scale.")] = 1,
     alpha2: Annotated[float, option("Its factor on b.")] = 1,
@@ -75,8 +77,9 @@ def run_one(
     row = {"family": "", "name": "", "dtype": dtype, "n": n, "c": c, "k": k, "groups": groups, "input": input}
     row |= {"filter": filter, "stride": stride, "dilation": dilation}
     with exit_codes():
-        op = chosen("op", [op], ("conv", *POOLS, *TENSOR_OPS))[0]
-        case = parse_case(row | {"pad_left": padding, "pad_right": pad_right or padding})
+        op = chosen("op", [op], ("conv", *POOLS, *NORMS, *TENSOR_OPS))[0]
+        row |= {"pad_left": padding, "pad_right": pad_right or padding}
+        case = parse_norm(row | {"family": op, "norm_groups": groups}) if op in NORMS else parse_case(row)
         case = replace(case, layouts=tuple(name.strip() for name in layouts.upper().split(",")) if layouts else None)
         if op in TENSOR_OPS:
             case = replace(case, op="tensor_op", operator=op, scales=(alpha1, alpha2, beta))
@@ -123,7 +126,7 @@ def list_problems(file: File = Path("-")) -> None:
 def run_suite(
     file: Annotated[Path | None, typer.Argument(help=FILE_HELP, show_default="layers of real models")] = None,
     suite: Annotated[
-        Suite, option("The listed problems; or fused convolution, int8 and fp8, pooling, or tensor operations.")
+        Suite, option("The listed problems; or fused convolution, int8 and fp8, pooling, norms, or tensor operations.")
     ] = Suite.CONV,
     family: Families = None,
     direction: Directions = None,
@@ -142,7 +145,7 @@ def run_suite(
             from .plot import draw, require_format
 
             require_format(plot)
-        counts = read_problems(file or (POOL_LIST if suite is Suite.POOL else DEFAULT_LIST), family, dtype)
+        counts = read_problems(file or _LISTS.get(suite, DEFAULT_LIST), family, dtype)
         directions = chosen("direction", direction, DIRECTIONS)
         from ..problem.dtypes import resolve_precision
         from .bench import hold_all

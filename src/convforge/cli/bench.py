@@ -30,6 +30,7 @@ class Lineup(NamedTuple):
     plans: dict[str, Plan]  # of those that are ours
     scores: dict[str, Score]
     as_listed: Score | None = None  # the pair that counts toward the total
+    floor_bytes: int = 0  # if that is more than each tensor once
 
 
 class Contest(NamedTuple):
@@ -66,8 +67,9 @@ def _hold(contest: Contest, device: torch.device, ceilings: Ceilings) -> Outcome
     if pair := lineup.as_listed:
         outcome.as_listed = {"ours": times[pair.ours] * 1e6, "peer": min(map(times.__getitem__, pair.peers)) * 1e6}
     name, plan = next(iter(lineup.plans.items()))
-    outcome.flops, outcome.bytes = plan.flops, plan.bytes
-    outcome.floor_share = max(plan.flops / ceilings.flops, plan.bytes / ceilings.bytes, _LEAST_SECONDS) / times[name]
+    outcome.flops, outcome.bytes = plan.flops, lineup.floor_bytes or plan.bytes
+    floor = max(outcome.flops / ceilings.flops, outcome.bytes / ceilings.bytes, _LEAST_SECONDS)
+    outcome.floor_share = floor / times[name]
     return outcome
 
 

@@ -5,14 +5,15 @@ from typing import TypeAlias
 
 import torch
 
-from ..cases import DIRECTIONS, POOLS, Case
+from ..cases import DIRECTIONS, NORMS, POOLS, Case, standard_layouts
 from .fused import FusedLayer, FusedTensorOp
 from .layers import Layer
 from .machine import require_memory
+from .norms import Norm
 from .pools import Pool
 from .tensors import TensorOp
 
-Job: TypeAlias = Layer | Pool | TensorOp
+Job: TypeAlias = Layer | Pool | Norm | TensorOp
 
 
 def _untransposed(case: Case) -> Case:
@@ -28,6 +29,11 @@ def job_for(case: Case, direction: str, precision: str | None = None) -> Job:
     """`precision` is for a case that names none."""
     if case.op == "tensor_op":
         return FusedTensorOp(case) if case.epilogue else TensorOp(case)
+    if case.op in NORMS:
+        formats = [standard_layouts(case.op, len(case.input), last) for last in (False, True)]
+        if case.layouts not in (None, *formats):
+            raise ValueError(f"the layout is {','.join(case.layouts or ())}; expected {' or '.join(sum(formats, ()))}")
+        return Norm(case, direction, case.layouts != formats[0])
     if case.op in POOLS:
         return Pool(case, direction, layout=",".join(case.layouts) if case.layouts else None)
     if case.op == "conv_transpose":
@@ -40,7 +46,7 @@ def job_for(case: Case, direction: str, precision: str | None = None) -> Job:
 def require_runnable(job: Job, device: torch.device, verify: bool, on_cpu: bool = False) -> None:
     """Raise whatever is wrong with the job, its size too, before any allocation. `on_cpu` is where it is verified."""
     problem = job.plan(*job.factors("meta"))._call.problem
-    on_cpu |= device.type == "cpu" or not isinstance(job, Layer)
+    on_cpu |= device.type == "cpu" or not isinstance(job, Layer | Norm)
     read = problem.factors if hasattr(problem, "factors") else problem.function.operands
     results = sum(tensor.span for tensor in problem.written)
     held = sum(tensor.span * tensor.dtype.itemsize for tensor in (*read, *problem.written))

@@ -8,6 +8,7 @@ import typer
 from ..runtime.timing import Timed, seconds
 from .jobs import Job, require_runnable
 from .machine import device_name
+from .norms import Norm
 
 
 def _run(job: Job, device: torch.device, kernel: str | None, verify: bool) -> bool:
@@ -23,6 +24,8 @@ def _run(job: Job, device: torch.device, kernel: str | None, verify: bool) -> bo
             return False
         verdict = f"verified against {oracle}"
     timed = Timed(lambda *inputs: plan(*inputs[:2], **dict(zip(["out"], inputs[2:], strict=False))), tensors)
+    if isinstance(job, Norm):
+        timed = Timed(plan, tensors)
     (time,) = seconds([timed], 7 if device.type == "cuda" else 1)
     flops = f" {plan.flops / time / 1e12:8.3f} TFLOP/s" if plan.flops else ""
     rates = f"{time * 1e3:10.4f} ms{flops} {plan.bytes / time / 1e9:8.1f} GB/s"

@@ -22,6 +22,7 @@ from .fused import FusedLayer
 from .jobs import Job, require_runnable
 from .layers import Layer, random_tensor
 from .machine import require_memory
+from .norms import Norm
 from .pools import Pool
 from .tensors import TensorOp
 
@@ -115,6 +116,16 @@ def _pooled(pool: Pool, device: torch.device) -> Lineup:
     return Lineup(entrants, {"ours": pool.plan(*tensors)}, {"PyTorch": score}, score)
 
 
+def _normalized(job: Norm, device: torch.device) -> Lineup:
+    require_memory(64 * math.prod(job.shape), device)
+    tensors, score = job.factors(device), Score("ours", ("PyTorch",))
+    chosen = job.plan(*tensors)
+    expected = job.oracle(chosen, *tensors)[0]
+    job.verify(chosen(), expected)
+    entrants = {"ours": Timed(job.ours, tensors), "PyTorch": job.theirs(*tensors)}
+    return Lineup(entrants, {"ours": chosen}, {"PyTorch": score}, score, job.floor_bytes(tensors[0]))
+
+
 def _combined(job: TensorOp, device: torch.device) -> Lineup:
     require_runnable(job, device, verify=True)
     tensors, score = job.factors(device), Score("ours", ("PyTorch",))
@@ -163,6 +174,8 @@ def _tensor_op(name: str, dtype: torch.dtype, device: torch.device) -> Lineup:
 def _listed(job: Job, device: torch.device) -> Lineup:
     if isinstance(job, Layer):
         return _plain(job, device)
+    if isinstance(job, Norm):
+        return _normalized(job, device)
     return _combined(job, device) if isinstance(job, TensorOp) else _pooled(job, device)
 
 
@@ -196,10 +209,18 @@ def pooled(entries: Sequence[Entry]) -> Iterator[Contest]:
             yield Contest(label, job.case.name, job.case.family, functools.partial(_pooled, pool), 0)
 
 
+def norms(entries: Sequence[Entry]) -> Iterator[Contest]:
+    """Each norm in both memory formats, whichever was listed."""
+    for last, (job, direction, _) in itertools.product((True, False), entries):
+        if isinstance(job, Norm):
+            label, each = f"{direction}, channels {'last' if last else 'first'}", replace(job, channels_last=last)
+            yield Contest(label, job.case.name, job.case.family, functools.partial(_normalized, each), 0)
+
+
 def tensor(entries: Sequence[Entry]) -> Iterator[Contest]:
     for name in ("add", "mul by channel", "max, scaled", "min with beta", "set", "scale"):
         for dtype in (torch.float16, torch.float32):
             yield Contest(name, name, dtypes.name(dtype), functools.partial(_tensor_op, name, dtype))
 
 
-SUITES = {"conv": plain, "fused": fused, "quantized": quantized, "pool": pooled, "tensor": tensor}
+SUITES = {"conv": plain, "fused": fused, "quantized": quantized, "pool": pooled, "norm": norms, "tensor": tensor}

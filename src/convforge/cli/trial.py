@@ -83,9 +83,10 @@ class Trial:
         found = (compare(got, _saturated(wanted, got.dtype), **self.bounds) for got, wanted in pairs)
         return max(found, key=lambda each: each.wrong)
 
-    def seconds(self, plan: Plan, count: int, together: bool) -> list[float]:
-        """Times of `count` calls: one mean if they run `together`, else each."""
-        if not together:
-            return timing.samples(plan, self.device, count)
-        (first,) = timing.samples(plan, self.device, 1)
-        return timing.samples(plan, self.device, 1, max(min(count, math.ceil(_PATIENCE / first)), 1))
+
+def seconds(plan: Plan, device: torch.device, count: int, together: bool) -> list[float]:
+    """Times of `count` calls: one mean if they run `together`, else each."""
+    if not together:
+        return timing.samples(plan, device, count)
+    (first,) = timing.samples(plan, device, 1)
+    return timing.samples(plan, device, 1, max(min(count, math.ceil(_PATIENCE / first)), 1))

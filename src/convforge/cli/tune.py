@@ -3,6 +3,7 @@
 import torch
 from rich.console import Console
 
+from ..cases import NORMS
 from ..planning import store
 from ..problem.conv import ConvProblem
 from ..problem.pool import PoolProblem
@@ -12,6 +13,8 @@ from .jobs import job_for, require_runnable
 from .machine import device_name
 from .reading.listing import Counts
 from .trial import Trial, compile_together
+
+_UNTUNED = ("tensor_op", *NORMS)
 
 
 def fastest(trial: Trial) -> tuple[str, dict[str, float], list[str]]:
@@ -41,7 +44,7 @@ def tune(counts: Counts, directions: tuple[str, ...], device: torch.device, prec
     shelf.mkdir(parents=True, exist_ok=True)  # a store that cannot be written should fail before the work
     out, errors = (Console(stderr=stderr, markup=False, highlight=False, soft_wrap=True) for stderr in (False, True))
     torch.manual_seed(0)
-    for case, direction in ((c, d) for c in counts for d in counts[c] if d in directions and c.op != "tensor_op"):
+    for case, direction in ((c, d) for c in counts for d in counts[c] if d in directions and c.op not in _UNTUNED):
         job, label = job_for(case, direction, precision), f"{case.name}, {direction}"
         try:
             require_runnable(job, device, verify=True)

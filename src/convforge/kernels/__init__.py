@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from ..problem.conv import ConvProblem
 from ..problem.expression import ElementwiseProblem
+from ..problem.norm import NormProblem
 from ..problem.pool import PoolProblem
 from ..runtime.device import Device
 from .family import Offer, Refusal
@@ -20,9 +21,8 @@ def usable(device: Device) -> list[str]:
         return ["cpu"]
     from ..runtime.compiler import gluon_fault
 
-    names = [
-        family.__module__.rpartition(".")[2] for kind in (ConvProblem, PoolProblem) for family in families(kind, device)
-    ]
+    kinds = (ConvProblem, PoolProblem, NormProblem)
+    names = [family.__module__.rpartition(".")[2] for kind in kinds for family in families(kind, device)]
     return [name for name in names if name != "hopper" or not gluon_fault(device)]
 
 
@@ -44,15 +44,17 @@ def families(kind: type, device: Device) -> tuple[Family, ...]:
         table = {
             ConvProblem: (cpu.conv_offers,),
             PoolProblem: (cpu.pool_offers,),
+            NormProblem: (cpu.norm_offers,),
             ElementwiseProblem: (cpu.elementwise_offers,),
         }
     else:
-        from . import direct, hopper, naive, planar, pool, portable, thin
+        from . import direct, hopper, naive, norm, planar, pool, portable, thin
         from .common import elementwise
 
         table = {
             ConvProblem: (hopper.offers, direct.offers, thin.offers, planar.offers, portable.offers, naive.offers),
             PoolProblem: (pool.offers,),
+            NormProblem: (norm.offers,),
             ElementwiseProblem: (elementwise.offers,),
         }
     return table[kind]

@@ -25,6 +25,11 @@ def for_pool(device: Device, dtype: torch.dtype) -> str | None:
     return None
 
 
+def for_norm(device: Device) -> str | None:
+    """Likewise."""
+    return "convforge's norms have not been timed on a GPU" if device.backend in ("cuda", "hip") else None
+
+
 def for_convolution(device: Device, dtype: torch.dtype, tf32: bool, weight: Sequence[int], groups: int) -> str | None:
     """Likewise. `weight` is the filter's shape."""
     if (reason := for_pool(device, dtype)) or device.backend not in ("cuda", "hip"):

@@ -13,6 +13,7 @@ from ..fusion.trace import Trace
 from ..planning.program import Program
 from ..problem import Problem
 from ..problem.geometry import Geometry
+from ..problem.norm import NormGeometry
 from ..problem.pool import PoolGeometry
 from ..runtime.launchers import Runner, allocator
 
@@ -47,7 +48,7 @@ class Call:
     options: Any  # as the request spelled them
     function: Bound  # the epilogue, or the element-wise function
     prologues: tuple[Bound | None, ...] = ()
-    geometry: Geometry | PoolGeometry | None = None
+    geometry: Geometry | PoolGeometry | NormGeometry | None = None
     returns_indices: bool = False
 
     @property
@@ -60,7 +61,7 @@ class Call:
         """Whether it runs kernels for one bare result."""
         return len(self.outputs) == 1 and not self.function.trace.is_tuple and self.program is not None
 
-    @functools.cached_property
+    @property
     def launcher(self) -> Launcher:
         """Compiles the program. It holds only what a launch needs, so very many may be kept."""
         assert self.program is not None
@@ -68,8 +69,9 @@ class Call:
         return functools.partial(_launch, runner, self.device, self.outputs, size, numbers, bits)
 
     def launch(self, tensors: list[torch.Tensor], outs: Sequence[torch.Tensor | None] = ()) -> list[torch.Tensor]:
-        if self.program is not None:
-            return self.launcher(tensors, outs)
+        if (program := self.program) is not None:
+            size = program.workspace_bytes
+            return _launch(program.runner, self.device, self.outputs, size, self.numbers, self.bits, tensors, outs)
         results = _results(allocator(self.device), self.outputs, outs)
         kinds = [member.kind for member in self.function.trace.members] + ["sum"] * len(results)
         # A sum of nothing is 0, and a mean of nothing is NaN.

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from ..problem import dtypes, indices, outputs
+from ..problem import dtypes, indices, norm, outputs
 from ..problem.conv import ConvProblem
 from ..problem.expression import ElementwiseProblem, Fused
 from ..problem.geometry import Direction, Operation, resolve_with_order
+from ..problem.norm import Normalization, NormOptions, NormProblem
 from ..problem.pool import Adaptive, Indices, Pooling, PoolOptions, PoolProblem, resolve_pool, result_order
 from ..problem.strided import dense_strides, memory_order
 from ..signatures import Request
@@ -118,6 +119,41 @@ def _pooling(describer: Describer, pooling: Pooling, kernel: str | None, kept: K
     return describer.call(problem, kernel, bound, (prologue,), geometry, bool(options.return_indices))
 
 
+def _normalization(describer: Describer, operation: Normalization, kernel: str | None) -> tuple[Call, bool]:
+    (x, *given), options = describer.request.tensors, NormOptions(*describer.request.options)
+    geometry, wide = norm.resolve_norm(operation, [x, *given], options), dtypes.accumulator(x.dtype)
+    frame, vectors = Frame(geometry.sizes, geometry.layout), {}
+    for slot, (name, tensor) in enumerate(zip(options.given, given, strict=True), 1):
+        describer.require_device(name, tensor)
+        strides = tensor.stride() if tensor.dim() == 1 else (1,)
+        vectors[name] = describer.strided(slot, Frame((tensor.numel(),)), strides)
+        if name.startswith("running") and options.measures and 0 in tensor.stride() and len(tensor) > 1:
+            raise ValueError(f"{name} is expanded; expected a tensor that can be updated")
+
+    space = Space(tuple(x.shape), frame, norm.result_order(options, x))
+    bound = describer.epilogue(space.shape, wide, x.dtype)
+    members = bound.trace.members
+    results = describer.results(members, outputs.epilogue_defaults(members, x.dtype), describer.gathered.outs, space)
+    for name, dtype in options.extras:
+        shape = (geometry.channels if options.backward else geometry.sets,)
+        vectors[name] = describer.result(Space(shape, Frame(shape), (0,)), dtype).tensor
+    problem = NormProblem(
+        options.backward,
+        geometry.sizes,
+        geometry.summed,
+        describer.strided(0, frame, x.stride()),
+        describer.fused(bound, frame, skip=1),
+        results,
+        describer.scalar(float(options.eps), wide),
+        describer.scalar(float(options.momentum), wide),
+        describer.scalar(float(geometry.sizes[1]), wide),
+        bool(options.measures),
+        bool(options.center),
+        **vectors,
+    )
+    return describer.call(problem, kernel, bound, (), geometry)
+
+
 def _elementwise(request: Request, gathered: Gathered, kernel: str | None) -> tuple[Call, bool]:
     fusion, given = request.fusions[0], [t for t in (*gathered.tensors, *gathered.outs) if t is not None]
     if fusion is None or not given:
@@ -138,6 +174,8 @@ def describe(request: Request, gathered: Gathered, kernel: str | None, kept: Kep
     if request.operation is None:
         return _elementwise(request, gathered, kernel)
     describer = Describer(request, gathered, request.tensors[0].device)
+    if isinstance(request.operation, Normalization):
+        return _normalization(describer, request.operation, kernel)
     if isinstance(request.operation, Pooling):
         return _pooling(describer, request.operation, kernel, kept)
     return _convolution(describer, request.operation, kernel, kept)

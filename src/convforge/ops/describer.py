@@ -151,12 +151,15 @@ class Describer:
         alignment = VECTOR_BYTES if out is None else _alignment(out)
         return Result(Strided(slot, dtype, sizes, frame.strides(whole), 0, alignment), summed, moments)
 
-    def fused(self, bound: Bound, frame: Frame, skip: int = 0) -> Fused:
+    def scalar(self, value: Any, dtype: torch.dtype) -> Scalar:
         """Call after `results`, since scalars take the last slots."""
-        traced, scalars = bound.trace, []
-        for term in traced.scalars:
-            scalars.append(Scalar(len(self.tensors) + len(self.outputs) + len(self.scalars), term.dtype))
-            self.scalars.append((scalars[-1], term.detail))
+        self.scalars.append((Scalar(len(self.tensors) + len(self.outputs) + len(self.scalars), dtype), value))
+        return self.scalars[-1][0]
+
+    def fused(self, bound: Bound, frame: Frame, skip: int = 0) -> Fused:
+        """Likewise."""
+        traced = bound.trace
+        scalars = [self.scalar(term.detail, term.dtype) for term in traced.scalars]
         operands = tuple(
             self.strided(bound.slots[leaf.source], frame, leaf.strides_in(traced.shape), leaf.offset)
             for leaf in traced.leaves[skip:]

@@ -11,10 +11,11 @@ from .. import signatures
 from ..fusion.derive import derive
 from ..problem import dtypes
 from ..problem.conv import ConvProblem
+from ..problem.norm import Normalization
 from ..problem.pool import MAX_POOL, PoolProblem
 from ..problem.strided import memory_order
 from ..signatures import Request
-from . import gradients, overlap
+from . import gradients, norm_gradients, overlap
 from .autocast import under_autocast
 from .call import Bound, Call
 from .describe import Kept
@@ -37,7 +38,7 @@ def run(request: Request) -> Any:
     call, tensors, outs = look_up(request)
     if outs or not call.is_plain or (torch._C._any_requires_grad(*tensors) and torch.is_grad_enabled()):
         return perform(request, call, tensors, outs)
-    return call.launcher(tensors)[0]
+    return call.launch(tensors)[0]
 
 
 def _run_as_is(request: Request) -> Any:
@@ -81,6 +82,11 @@ def _recorded(request: Request, call: Call, tensors: list[torch.Tensor], kernel:
     trace = call.function.trace
     if trace.custom_backward:
         raise ValueError(f"{trace.custom_backward} cannot be fused under autograd; write it with detach()")
+    if isinstance(request.operation, Normalization):
+        leaves = _leaves(call.function, tensors, 1)
+        wanted = (0, *(i for i, leaf in enumerate(leaves, 1) if leaf.requires_grad))
+        reads = derive(trace.expression, len(trace.leaves), wanted, tuple(range(len(trace.members)))).reads
+        return norm_gradients.recorded(_run_as_is, request, leaves, reads, kernel)
     factors, leaves = tensors[:count], _leaves(call.function, tensors, min(count, 1))
     needs = [any(t.requires_grad for t in factors)] * min(count, 1) + [leaf.requires_grad for leaf in leaves]
     wanted = tuple(i for i, need in enumerate(needs) if need)

@@ -48,14 +48,30 @@ def in_memory(grad: torch.Tensor) -> torch.Tensor:
     return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device) if grad._is_zerotensor() else grad
 
 
-def through_function(
-    run: Run,
+class PullBack(NamedTuple):
+    """Gradients of a traced function's inputs: those that are given ones, and the function that makes the others."""
+
+    trace: Trace
+    passed: dict[int, torch.Tensor]
+    pending: tuple[int, ...]
+    replay: Replay
+    operands: list[Any]
+    types: tuple[torch.dtype | None, ...]
+
+    def shaped(self, results: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """All of them, from the function's results."""
+        found, leaves = self.passed | dict(zip(self.pending, results, strict=False)), self.trace.leaves
+        return {i: g if g.shape == leaves[i].shape else g.reshape(leaves[i].shape) for i, g in found.items()}
+
+
+def pull_back(
     trace: Trace,
     inputs: Sequence[torch.Tensor | None],
     grads: Sequence[torch.Tensor | None],
     wanted: dict[int, torch.dtype],
-) -> dict[int, torch.Tensor]:
-    """Gradients of a traced function's `wanted` inputs, in one pass. Those that are zero are left out."""
+    always: int | None = None,
+) -> PullBack:
+    """For the `wanted` inputs, but those whose gradients are zero. That of input `always` is never just passed on."""
     count, shape = len(trace.leaves), trace.shape
     given = tuple(i for i, grad in enumerate(grads) if grad is not None)
     derivative = derive(trace.expression, count, tuple(wanted), given)
@@ -69,17 +85,21 @@ def through_function(
         own = (1,) * (len(shape) - len(trace.leaves[i].shape)) + trace.leaves[i].shape
         axes = tuple(axis for axis, size in enumerate(shape) if own[axis] != size)
         node = derivative.expression.nodes[derivative.expression.outputs[output]]
-        passed = sources[derivative.reads[node.detail]] if node.op == "input" and not axes else None
+        passed = sources[derivative.reads[node.detail]] if node.op == "input" and not axes and i != always else None
         if passed is not None and passed.shape == shape and passed.dtype == wanted[i]:
             found[i] = passed
         else:
             pending[i] = (output, axes)
-    if pending:
-        operands = [sources[i] for i in derivative.reads] + [trace.scalars[i].detail for i in derivative.scalars]
-        types = tuple(None if axes else wanted[i] for i, (_, axes) in pending.items())
-        replay = Replay(derivative, tuple(pending.values()), shape)
-        found |= zip(pending, run(signatures.elementwise(replay, *operands, out_dtype=types)), strict=True)
-    return {i: g if g.shape == trace.leaves[i].shape else g.reshape(trace.leaves[i].shape) for i, g in found.items()}
+    operands = [sources[i] for i in derivative.reads] + [trace.scalars[i].detail for i in derivative.scalars]
+    types = tuple(None if axes else wanted[i] for i, (_, axes) in pending.items())
+    return PullBack(trace, found, tuple(pending), Replay(derivative, tuple(pending.values()), shape), operands, types)
+
+
+def through_function(run: Run, *arguments: Any) -> dict[int, torch.Tensor]:
+    """The gradients of `pull_back(*arguments)`, in one pass."""
+    pulled = pull_back(*arguments)
+    request = signatures.elementwise(pulled.replay, *pulled.operands, out_dtype=pulled.types)
+    return pulled.shaped(run(request) if pulled.pending else ())
 
 
 def _fold(padded: torch.Tensor, dim: int, axis: Axis) -> torch.Tensor:

@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 from .conv import ConvProblem
 from .expression import ElementwiseProblem
+from .norm import NormProblem
 from .pool import PoolProblem
 
-Problem: TypeAlias = ConvProblem | PoolProblem | ElementwiseProblem
+Problem: TypeAlias = ConvProblem | PoolProblem | NormProblem | ElementwiseProblem

@@ -6,7 +6,8 @@ import torch
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 HALF = (torch.float16, torch.bfloat16)
-FLOATING = (*FP8, *HALF, torch.float32, torch.float64)
+REAL = (*HALF, torch.float32, torch.float64)
+FLOATING = (*FP8, *REAL)
 INTEGER = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
 CONVOLVED = (*FLOATING, torch.int8)
 POOLED = (*CONVOLVED, torch.uint8)

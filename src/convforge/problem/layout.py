@@ -122,6 +122,15 @@ def parse_pool_layout(layout: Any, argument: str, shape: Sequence[int]) -> Layou
     return _parse("layout is", default if layout is None else layout, default, "C")
 
 
+def parse_image_layout(layout: Any, argument: str, shape: Sequence[int]) -> Layout:
+    """As a pool's, but there may be no spatial axis."""
+    if layout is None and not 2 <= len(shape) <= 5:
+        raise ValueError(f"{argument} has shape {tuple(shape)}; expected batch, channels and at most 3 spatial axes")
+    if len(shape) == 2 if layout is None else isinstance(layout, str) and len(layout.replace("G", "")) < 3:
+        return _parse("layout is", "NC" if layout is None else layout, "NC", "C")
+    return parse_pool_layout(layout, argument, shape)
+
+
 def spatial_rank(layouts: Any, argument: str, shape: Sequence[int]) -> int:
     if layouts is None:
         if not 3 <= len(shape) <= 5:

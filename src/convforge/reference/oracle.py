@@ -12,6 +12,7 @@ from ..fusion.widening import Widening
 from ..problem import dtypes, outputs
 from ..problem.geometry import Operation, Options, resolve
 from ..problem.layout import Layout
+from ..problem.norm import Normalization, NormOptions, resolve_norm
 from ..problem.outputs import Member
 from ..problem.pool import Pooling, PoolOptions, resolve_pool, result_order
 from ..problem.strided import dense_strides
@@ -156,6 +157,27 @@ def _pooling(request: Request, pooling: Pooling, outs: Sequence[Any]) -> tuple[t
     )
 
 
+def _normalization(request: Request, operation: Normalization) -> torch.Tensor:
+    options = NormOptions(*request.options)
+    geometry = resolve_norm(operation, request.tensors, options)
+    x, *vectors = (_widen(tensor, torch.float64).numpy() for tensor in request.tensors)
+    x = _to_inner(x, geometry.layout, geometry.sizes)
+    shape = (geometry.sizes[0], 1, -1, *[1] * (x.ndim - 3))
+    given: dict[str, Any] = {name: each.reshape(shape) for name, each in zip(options.given, vectors, strict=True)}
+
+    def average(terms: np.ndarray) -> np.ndarray:
+        """Along a strided axis NumPy adds in order, and would lose more bits than a kernel does."""
+        return (terms.sum(geometry.summed, np.longdouble, keepdims=True) / geometry.set_size).astype(np.float64)
+
+    with np.errstate(all="ignore"):
+        mean, variance = given.get("running_mean", 0), given.get("running_var", 1)
+        if options.measures:
+            mean = average(x) if options.center else 0
+            variance = average(np.square(x - mean))
+        value = (x - mean) / np.sqrt(variance + options.eps) * given.get("weight", 1) + given.get("bias", 0)
+    return torch.from_numpy(_from_inner(value, geometry.layout))
+
+
 def work_out(request: Request) -> Any:
     entries = request.out if isinstance(request.out, tuple | list) else [request.out] * (request.out is not None)
     outs: Sequence[Any] = [None if out is None else as_tensor("out", out) for out in entries]
@@ -170,6 +192,8 @@ def work_out(request: Request) -> Any:
             dtype = default = request.tensors[0].dtype
             if isinstance(request.operation, Pooling):
                 total, floats, found = _pooling(request, request.operation, outs)
+            elif isinstance(request.operation, Normalization):
+                total, floats = _normalization(request, request.operation), torch.float64
             else:
                 (total, floats), default = _convolution(request, request.operation), dtypes.default_result(dtype)
             epilogue = request.fusions[-1] or Fusion(lambda value: value, ())

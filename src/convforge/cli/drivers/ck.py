@@ -15,7 +15,7 @@ from ..jobs import Job, job_for, require_runnable
 from ..machine import device_name
 from ..pools import Pool
 from ..reading.ck import Command, Fill
-from ..trial import Trial, compile_together
+from ..trial import Trial, compile_together, seconds
 
 _UNSPLIT = ("cpu", "naive")  # these take every sum whole
 
@@ -154,7 +154,7 @@ def drive(command: Command, device: torch.device) -> bool:
         if command.verify and (found := trial.judge(results)).wrong:
             _report(found, f"{plan.kernel}{split}")
             continue
-        ms = 1e3 * trial.seconds(plan, command.repeats, together=True)[0] if command.repeats else 0
+        ms = 1e3 * seconds(plan, trial.device, command.repeats, together=True)[0] if command.repeats else 0
         timings.append(Timing(ms, str(plan.kernel), split))
         echo(f"Perf: {_figures(command, plan, timings[-1])}")
     if timings:  # untimed, the cost model's choice stands

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 from typer import echo
 
 from ... import ops, reference
-from ...cases import DIRECTIONS, joined
+from ...cases import DIRECTIONS, NORMS, joined
 from ...fusion.binding import fuse
 from ...ops.plans import Plan
 from ...problem import dtypes
@@ -22,10 +23,11 @@ from ...reference.checking import Comparison, compare
 from ..jobs import Job, job_for, require_runnable
 from ..layers import Layer, random_tensor
 from ..machine import device_name
+from ..norms import Norm
 from ..pools import Pool
 from ..reading.miopen import Command, fusion_steps
 from ..reading.miopen_flags import INERT
-from ..trial import Trial
+from ..trial import Trial, seconds
 from ..tune import fastest
 from . import files
 
@@ -37,6 +39,7 @@ _NAMES = {
     "backward_weight": ("Backward Weights", "Backward Convolution Weights", "bwdw", "bwd_dwei"),
 }
 _FUSION_STEPS = {"C": "Convolution", "B": "Bias", "N": "BatchNorm", "A": "Activation"}
+_INERT_IN_NORMS = ("alpha", "beta", "eps")
 _INDEX_TYPES = tuple(f"miopenIndexUint{bits}" for bits in (8, 16, 32, 64))
 
 
@@ -70,9 +73,9 @@ class Driver:
             return replace(job, index_dtype=next(t for t in wide_enough if positions < torch.iinfo(t).max))
         return job
 
-    def milliseconds(self, trial: Trial, plan: Plan, subject: str, ending: str = "") -> list[float]:
+    def milliseconds(self, plan: Plan, subject: str, ending: str = "") -> list[float]:
         together = "use_hip_graph" in self.flags.given and bool(self.flags.whole("use_hip_graph"))
-        times = [1e3 * each for each in trial.seconds(plan, self.repeats, together)]
+        times = [1e3 * each for each in seconds(plan, self.device, self.repeats, together)]
         if self.wall:
             start = time.perf_counter()
             for _ in range(self.repeats):
@@ -107,7 +110,7 @@ class Driver:
         if self.times:
             number = [each.name for each in plan.candidates].index(str(plan.kernel))
             echo(f"MIOpen {timed} Conv. Algorithm: 0, Solution: {number}/{plan.kernel}")
-            ms = statistics.mean(self.milliseconds(trial, plan, f"{timed} Conv."))
+            ms = statistics.mean(self.milliseconds(plan, f"{timed} Conv."))
             echo(f"GPU Kernel Time {timed} Conv. Elapsed: {ms:f} ms (average)")
             self.statistics(tag, plan.flops, sum(tensor.nbytes for tensor in tensors), results[0].nbytes, ms)
         if flags.whole("dump_output"):
@@ -157,7 +160,7 @@ class Driver:
         trial = Trial(job, tensors, like=job.tensor(1 + job.backward, "meta"))
         results = trial.run(plan := trial.plan())
         if self.times:
-            ms = statistics.mean(self.milliseconds(trial, plan, f"{name} Pooling"))
+            ms = statistics.mean(self.milliseconds(plan, f"{name} Pooling"))
             echo(f"GPU Kernel Time {name} Pooling Elapsed: {ms:f} ms")
         if flags["dump_root"]:
             stems = ("dout", "bwd_din_gpu") if job.backward else ("in", "fwd_out_gpu")
@@ -173,6 +176,34 @@ class Driver:
             echo(f"{name} Pooling Verifies on CPU and GPU ({found.error:g}, {math.prod(self.case.filter)})")
         return not found.wrong
 
+    def normalize(self, direction: str) -> bool:
+        job = self.job(direction)
+        assert isinstance(job, Norm)
+        plan = job.plan(*(tensors := job.factors(self.device)))
+        expected = job.oracle(plan, *tensors)[0] if self.verifies else None
+        results, groups = plan(), self.case.op == "group_norm"
+        name, ending = ("Backward", "") if job.backward else ("Forward", f", for {self.repeats} iterations.")
+        if self.times and groups:
+            ms = statistics.mean(self.milliseconds(plan, "Forward GroupNorm"))
+            echo(f"GPU Kernel Time Forward GroupNorm Elapsed: {ms:f} ms")
+        elif self.times:
+            times, size = self.milliseconds(plan, f"{name} GPU Batch Norm", ending), tensors[0].nbytes
+            echo(f"GPU Kernel Min Time {name}{'s' * job.backward} Batch Normalization Elapsed: {min(times):f} ms")
+            if self.flags.whole("iter") > 1:
+                echo(f"GPU Kernel Avg Time {name} Batch Normalization Elapsed: {statistics.mean(times):f} ms{ending}")
+            rate = (2 + job.measures) * size / min(times) / 1e6
+            echo(f"stats: bnorm{name[0].lower()}, 0, {size}, {size}, 0, {rate:f}, {min(times):f}")
+        if expected is None:
+            return True
+        pairs = zip(tree_leaves(results), tree_leaves(expected), strict=True)
+        found = max((compare(*pair, **job.bounds) for pair in pairs), key=lambda each: each.wrong)
+        subject = "Backwards Prop Batch Norm" if job.backward else f"Forward {'GroupNorm' if groups else 'Batch Norm'}"
+        if found.wrong:
+            note(str(found))
+        error = f" (err={found.error:f})" if groups else "."
+        echo(f"{subject} FAILED: {found.error:g}" if found.wrong else f"{subject} Verifies on CPU and GPU{error}")
+        return not found.wrong
+
     def fuse(self, direction: str) -> bool:
         job = self.job(direction)
         echo(f"Running fusion: {'+'.join(_FUSION_STEPS[letter] for letter in fusion_steps(self.flags))}")
@@ -182,7 +213,7 @@ class Driver:
         results = trial.run(plan := trial.plan())
         if self.times:
             ending = f", for {self.repeats} iterations."
-            times = self.milliseconds(trial, plan, "Fused Kernel", ending)
+            times = self.milliseconds(plan, "Fused Kernel", ending)
             echo(f"GPU Fused Kernel Min Time Elapsed: {min(times):f} ms")
             if self.flags.whole("iter") > 1:
                 echo(f"GPU Fused Kernel Avg Time Elapsed: {statistics.mean(times):f} ms{ending}")
@@ -202,7 +233,7 @@ class Driver:
         found = trial.judge(results) if self.verifies else None  # before the repeats, which may work in place
         if self.times:
             ending, size = f", for {self.repeats} iterations.", results[0].nbytes
-            times = self.milliseconds(trial, plan, "Tensor Ops", ending)
+            times = self.milliseconds(plan, "Tensor Ops", ending)
             echo(f"GPU Kernel Min Time Tensor Op Elapsed: {min(times):f} ms")
             echo(f"GPU Kernel Avg Time Tensor Op Elapsed: {statistics.mean(times):f} ms{ending}")
             read = size * (len(trial.tensors) - (self.case.operator == "set"))
@@ -218,7 +249,7 @@ def drive(command: Command, device: torch.device) -> bool:
     driver, op = Driver(command, device), command.case.op
     for direction in command.directions:
         require_runnable(driver.job(direction), device, driver.verifies)
-    for name in (name for name in command.flags.given if name in INERT):
+    for name in (name for name in command.flags.given if name in INERT + _INERT_IN_NORMS * (op in NORMS)):
         note(f"--{name} has no effect here")
     note(f"running on {device_name(device)}")
     fused = "fusion_mode" in command.flags.values
@@ -227,5 +258,5 @@ def drive(command: Command, device: torch.device) -> bool:
         note(f"fp32 is multiplied as {dtypes.resolve_precision(command.case.precision, device)}; {chosen_by}")
     torch.manual_seed(0)
     step = driver.convolve if op.startswith("conv") else driver.combine if op == "tensor_op" else driver.pool
-    step = driver.fuse if fused else step
+    step = driver.fuse if fused else driver.normalize if op in NORMS else step
     return all([step(direction) for direction in DIRECTIONS if direction in command.directions])

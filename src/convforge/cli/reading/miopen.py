@@ -6,16 +6,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...cases import DIRECTIONS, Case, Link, joined, standard_layouts
+from ...cases import DIRECTIONS, Case, Link, joined, standard_layouts, unwindowed
 from . import miopen_flags, words
 from .miopen_flags import Flag, Flags
 
 _SUFFIXES = {"": "fp32", "fp16": "fp16", "bfp16": "bf16", "int8": "int8", "fp8": "fp8", "bfp8": "bf8"}
+_GROUP_SUFFIXES = ("", "fp16", "bfp16", "fp32", "fp64")
+_NORM_SUFFIXES = ("", "fp16", "bfp16", "fp16fp32", "bfp16fp32")
 BASES = {
     kind + suffix: (kind, dtype)
     for kind, count in (("conv", 6), ("pool", 3), ("tensorop", 3), ("CBAInfer", 4), ("CAInfer", 4))
     for suffix, dtype in list(_SUFFIXES.items())[:count]
 }
+# A second type is that of the statistics, beside vectors in the first.
+BASES |= {f"bnorm{name}": ("bnorm", _SUFFIXES[name.removesuffix("fp32")]) for name in _NORM_SUFFIXES}
+BASES |= {f"groupnorm{name}": ("groupnorm", _SUFFIXES.get(name, name)) for name in _GROUP_SUFFIXES}
 _CASTS = ("-1", "fp32", "fp16", "bf16", "fp8", "bf8")
 _OPERATORS = ("set", "scale", "add", "mul", "min", "max")
 # By fusion mode: convolution, bias, batch norm and activation.
@@ -24,6 +29,7 @@ _ACTIVATIONS = ("", "sigmoid", "tanh", "relu", "softplus", "abs", "power", "clam
 _EPSILON = 1e-6
 # The first flag that MIOpen logs, and one that it logs after all the sizes.
 _LOGGED_FLAGS = {"conv": ("-n", "forw"), "pool": ("-M", "forw"), "tensorop": ("-A", "tensor_op")}
+_LOGGED_FLAGS |= {"bnorm": ("-n", "back"), "groupnorm": ("-n", "num_groups")}
 
 
 class Command(NamedTuple):
@@ -38,6 +44,8 @@ def table(base: str, arguments: Sequence[str]) -> tuple[Flag, ...]:
         return miopen_flags.pool_table(arguments)
     if kind == "CAInfer":
         return tuple(f._replace(default="5") if f.long == "fusion_mode" else f for f in miopen_flags.FUSION)
+    if "norm" in kind:
+        return miopen_flags.BATCH_NORM if kind == "bnorm" else miopen_flags.GROUP_NORM
     return {"conv": miopen_flags.CONV, "tensorop": miopen_flags.TENSOR_OP, "CBAInfer": miopen_flags.FUSION}[kind]
 
 
@@ -159,15 +167,41 @@ def _pool(dtype: str, flags: Flags, logged: bool) -> tuple[Case, tuple[str, ...]
 
 
 def _tensor(dtype: str, flags: Flags, size: tuple[int, ...]) -> Case:
-    n, c, ones, zeros = flags.whole("batchsize"), flags.whole("in_channels"), (1,) * len(size), (0,) * len(size)
     layouts = standard_layouts("tensor_op", len(size), last=False)
-    return Case("", "", dtype, n, c, c, 1, size, ones, ones, ones, zeros, zeros, "tensor_op", layouts)
+    return unwindowed("tensor_op", dtype, flags.whole("batchsize"), flags.whole("in_channels"), size, layouts=layouts)
 
 
 def _tensor_op(dtype: str, flags: Flags, logged: bool) -> tuple[Case, tuple[str, ...]]:
     operator = _OPERATORS[int(flags.choice("tensor_op", range(len(_OPERATORS))))]
     scales = tuple(map(flags.real, ("tensor_val" if operator in ("set", "scale") else "alpha1", "alpha2", "beta")))
     return replace(_tensor(dtype, flags, flags.per_axis("in", 2)), operator=operator, scales=scales), DIRECTIONS[:1]
+
+
+def _batch_norm(dtype: str, flags: Flags, logged: bool) -> tuple[Case, tuple[str, ...]]:
+    """Mode 0 has statistics for each channel of each pixel, which is batch norm of flattened images."""
+    size = flags.per_axis("in", 3 if flags.whole("in_d") else 2)
+    n, c, forward = flags.whole("batchsize"), flags.whole("in_channels"), flags.choice("forw", range(3))
+    layout = flags.choice("layout", (*_formats(len(size)), *_formats(2), ""))
+    unwindowed("batch_norm", dtype, n, c, size).checked()
+    if flags.choice("mode", (0, 1)) == "0":
+        c, size = c * math.prod(size), (1,)
+    layouts = standard_layouts("batch_norm", len(size), layout.endswith("C"))
+    backward = flags.choice("back", (0, 1)) == "1" and forward == "0"
+    case = unwindowed("batch_norm", dtype, n, c, size, layouts=layouts, training=forward != "2")
+    return case, DIRECTIONS[backward : backward + 1]
+
+
+def _formats(rank: int) -> list[str]:
+    return [standard_layouts("batch_norm", rank, last)[0] for last in (False, True)]
+
+
+def _group_norm(dtype: str, flags: Flags, logged: bool) -> tuple[Case, tuple[str, ...]]:
+    """A length of 0 drops its axis, and so does a logged line that leaves it out."""
+    named = [name for name in ("in_d", "in_h", "in_w") if name in flags.given or not logged]
+    size = tuple(itertools.dropwhile(lambda length: length == 0, map(flags.whole, named)))
+    n, c, groups = map(flags.whole, ("batchsize", "in_channels", "num_groups"))
+    layouts = standard_layouts("group_norm", max(len(size), 1), last=False)
+    return unwindowed("group_norm", dtype, n, c, size, groups, layouts=layouts), DIRECTIONS[:1]
 
 
 def fusion_steps(flags: Flags) -> str:
@@ -217,5 +251,6 @@ def parse(base: str, arguments: Sequence[str], logged: bool = False) -> Command:
     kind, dtype = BASES[base]
     if logged:
         _require_whole(kind, flags)
-    case, directions = {"conv": _conv, "pool": _pool, "tensorop": _tensor_op}.get(kind, _fusion)(dtype, flags, logged)
+    readers = {"conv": _conv, "pool": _pool, "tensorop": _tensor_op, "bnorm": _batch_norm, "groupnorm": _group_norm}
+    case, directions = readers.get(kind, _fusion)(dtype, flags, logged)
     return Command(case.checked(), directions, flags)

@@ -44,6 +44,15 @@ FUSION = _table(
     conv_stride_d # 1, conv_stride_h u 1, conv_stride_w v 1, dilation_d ^ 1, dilation_h l 1, dilation_w j 1,
     pad_mode z conv, pad_val r 0, dot_graph D, in_layout I, fil_layout f, out_layout O"""
 )
+BATCH_NORM = _table(
+    """iter i 1, verify V 1, time t 0, wall w 0, forw F 0, back b 0, batchsize n 32, in_channels c 3, in_d D 0,
+    in_h H 32, in_w W 32, layout L, mode m 0, save s 0, run r 0, alpha A 1, beta B 0, printconv P 1,
+    tuning_policy & 0"""
+)
+GROUP_NORM = _table(
+    f"""{_COMMON}, forw F 1, batchsize n 32, in_channels c 32, in_d D 14, in_h H 14, in_w W 14, eps e 0.00001,
+    num_groups g 4, mode m 0"""
+)
 HELP = ("-h", "--help", "-?")
 # These steer only MIOpen's own workings, or nothing even there.
 INERT = ("pad_val", "printconv", "print", "verification_cache", "gpualloc", "tuning_policy", "dot_graph")

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ...cases import DIRECTIONS, DTYPES, POOLS, TENSOR_OPS, WINDOW, Case, Link, standard_layouts
+from ...cases import DIRECTIONS, DTYPES, NORMS, POOLS, TENSOR_OPS, WINDOW, Case, Link, standard_layouts
 from .words import one_of, shown
 
 START = re.compile(r"""\s*\{\s*"(?:op|bias|c)"\s*:""")  # the last two come first once a tool has sorted the keys
 
-_OPS = ("conv", "conv_transpose", *POOLS, "tensor_op")
+_OPS = ("conv", "conv_transpose", *POOLS, *NORMS, "tensor_op")
 _WORDS = {"precision": ("ieee", "tf32"), "index_mode": ("image", "window", "buffer"), "operator": TENSOR_OPS}
 _LINK = re.compile(r"(\w+)(?:\((.+)\))?")
 
@@ -44,7 +44,7 @@ def _optional(key: str, value: Any, op: str, rank: int) -> Any:
             return None if names == standard_layouts(op, rank, last=True) else names
         case "bias":
             return _typed(key, value, bool) or None
-        case "count_include_pad":
+        case "count_include_pad" | "training":
             return _typed(key, value, bool)
         case "output_padding":
             return _several(key, value, int, rank)
@@ -68,9 +68,10 @@ def parse(line: str) -> Iterator[tuple[Case, str, int]]:
     op = one_of("op", _typed("op", record.pop("op", None), str), _OPS)
     dtype = one_of("dtype", _typed("dtype", record.pop("dtype", None), str), DTYPES)
     n, c = (_typed(key, record.pop(key, None), int) for key in "nc")
-    k, groups = (_typed(key, record.pop(key, None), int) for key in ("k", "groups")) if "conv" in op else (c, 1)
+    k = _typed("k", record.pop("k", None), int) if "conv" in op else c
+    groups = _typed("groups", record.pop("groups", None), int) if "conv" in op or op == "group_norm" else 1
     rank = len(lengths := _several("input", record.pop("input", None), int, 1, 2, 3))
-    if op == "tensor_op":
+    if op in ("tensor_op", *NORMS):
         record = {key: [int(not key.startswith("pad"))] * rank for key in WINDOW} | record
     window: Any = [_several(key, record.pop(key, None), int, rank) for key in WINDOW]
     counts = _typed("count", record.pop("count", None), dict)

@@ -6,11 +6,12 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...cases import DTYPES, POOLS, WINDOW, Case
+from ...cases import DTYPES, NORMS, POOLS, WINDOW, Case
 from .calls import Calls, Entry
 from .words import lengths, one_of, shown
 
 COLUMNS = ("family", "name", "dtype", "n", "c", "k", "groups", "input", *WINDOW)
+NORM_COLUMNS = ("family", "name", "dtype", "n", "c", "norm_groups", "input")
 _CONV_ONLY = ("k", "groups")
 _REMARKS = re.compile("(note|remark|comment)s?")
 
@@ -29,6 +30,15 @@ def parse_case(row: dict[str, str]) -> Case:
     return Case(row["family"], row["name"], dtype, n, c, k, groups, **axes).checked()  # type: ignore[arg-type]
 
 
+def parse_norm(row: dict[str, str]) -> Case:
+    """Its family is its operation."""
+    op, ones = one_of("family", row["family"].lower(), NORMS), dict.fromkeys(WINDOW[:3], "1")
+    case = parse_case(row | ones | dict.fromkeys(WINDOW[3:], "0") | {"k": row["c"], "groups": row["norm_groups"]})
+    if case.groups > 1 and op != "group_norm":
+        raise ValueError(f"there are {case.groups} groups; expected 1, since only group_norm has any")
+    return replace(case, op=op, training=True if op == "batch_norm" else None)
+
+
 def _column(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower())
 
@@ -42,8 +52,10 @@ def separator_of(line: str) -> str | None:
 def parse_header(cells: list[str]) -> list[str]:
     """A list of pools has neither `k` nor `groups`, nor a column that might be one of them under another name."""
     header = list(map(_column, cells))
-    unknown = [column for column in header if column and column not in COLUMNS and not _REMARKS.fullmatch(column)]
+    known = (*COLUMNS, *NORM_COLUMNS)
+    unknown = [column for column in header if column and column not in known and not _REMARKS.fullmatch(column)]
     needed = [column for column in COLUMNS if column not in _CONV_ONLY or unknown or set(_CONV_ONLY) & set(header)]
+    needed = [*NORM_COLUMNS] if "norm_groups" in header else needed
     if faulty := [column for column in needed if header.count(column) != 1]:
         has = f"; it has {', '.join(map(shown, unknown[:5]))}, which a list of pools may not" * bool(unknown)
         raise ValueError(f"the header must name each of {', '.join(faulty)} once{has}")
@@ -78,8 +90,10 @@ def parse_row(header: list[str], cells: list[str], separator: str) -> list[Case]
     cells = [cell.strip() for cell in cells]
     if len(cells) < len(header) - header.count("") or any(cells[len(header) :]):
         raise ValueError(f"there are {len(cells)} cells; expected {len(header)}")
-    row = dict.fromkeys(COLUMNS, "") | dict(zip(header, cells, strict=False))
-    row |= {column: _plain(column, row[column], separator) for column in COLUMNS[3:]}
+    row = dict.fromkeys((*COLUMNS, *NORM_COLUMNS), "") | dict(zip(header, cells, strict=False))
+    row |= {column: _plain(column, row[column], separator) for column in (*COLUMNS[3:], "norm_groups")}
+    if "norm_groups" in header:
+        return [parse_norm(row)]
     if "k" in header:
         return [parse_case(row)]
     return [as_pool(parse_case(row | {"k": row["c"], "groups": "1"}), op) for op in POOLS]

@@ -11,7 +11,7 @@ import torch
 from ...planning.program import Program, program_for
 from ...problem import Problem, dtypes
 from ...runtime.device import Device
-from . import convolutions, pools, tensors
+from . import convolutions, norms, pools, tensors
 from .convolutions import long_stride, long_window, one_tap, patches, plain_window
 from .fusions import FUSIONS
 from .samples import ARRANGEMENTS, TYPES, Dice, Sample
@@ -57,6 +57,11 @@ def _tensor_op(dice: Dice, device: str, call: int, large: bool) -> Sample:
     return tensors.draw(dice, device, tensors.CALLS[call], dice.kind.choice([*ARRANGEMENTS]), dice.image.random() < 0.3)
 
 
+def _norm(dice: Dice, device: str, call: int, large: bool) -> Sample:
+    arrangement = dice.kind.choice(("last", *ARRANGEMENTS))
+    return norms.draw(dice, device, norms.CALLS[call], arrangement, large, dice.image.random() < 0.3)
+
+
 _NARROW = _convolution(channels=(1, 3, 8, 20, 40))
 # A part of a candidate's name, and problems that such candidates often take. A new family adds a line.
 # Their count is odd, so that each meets all four calls in turn.
@@ -82,6 +87,8 @@ _SOURCES: tuple[tuple[str, Draw], ...] = (
     ("naive", _convolution(channels=(1, 2, 3), large=False)),
     *[("pool_patch", _pool(False))] * 2,
     ("pool_wide", _pool(True)),
+    ("norm_whole", _norm),
+    ("norm_split", _norm),
     *[("elementwise", _tensor_op)] * 2,
 )
 

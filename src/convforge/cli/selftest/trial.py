@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ... import signatures
+from ...cases import NORMS
 from ...ops.lookup import look_up
 from ...problem import dtypes
 from ...problem.strided import VECTOR_BYTES, extent
@@ -66,6 +67,8 @@ def _judge(sample: Sample, results: Sequence[torch.Tensor], outs: Sequence[torch
         if divides:  # each share is rounded, and they may cancel
             largest = 128 if sample.args[0].dtype == torch.int8 else 4
             check(found, wanted, atol=16 * largest * torch.finfo(dtypes.accumulator(dtype)).eps, precision="ieee")
+        elif sample.call in NORMS:  # the terms of a result are up to 100 times larger than 1, and may cancel
+            check(found, wanted, atol=256 * torch.finfo(dtypes.accumulator(dtype)).eps, precision="ieee")
         else:
             check(found, wanted.to(dtype), rtol=0, atol=0)
 

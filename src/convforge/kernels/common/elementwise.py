@@ -58,7 +58,7 @@ def elementwise(
         store(targets[i], tl.where(all_inside(present), results[i], 0) if ZEROS else results[i], index, inside, tile)
 
 
-def _width(length: int, most: int) -> int:
+def block_width(length: int, most: int) -> int:
     """The widest block that wastes little of its last tile."""
     width = max(min(next_power_of_2(length), most), 2)
     while width > 32 and cdiv(length, width) * width > 1.15 * length:
@@ -100,9 +100,9 @@ def launch(
     summing = any(result.summed for result in problem.results)
     area = 8192 if summing else 4096 if transposing else max(4096 // max(t.dtype.itemsize for t in tensors), 1024)
     if transposing:
-        columns = _width(width, 64 if height > 16 else 256) if column_axis in hinted else 64
+        columns = block_width(width, 64 if height > 16 else 256) if column_axis in hinted else 64
     else:
-        columns = _width(width, 256 if summing and height > 1 else area)
+        columns = block_width(width, 256 if summing and height > 1 else area)
     rows = area // columns
     if row_axis in hinted or height <= 16:
         rows = min(rows, next_power_of_2(height))

@@ -18,6 +18,34 @@ PLANES = 3  # the count, the mean, and the squares about that mean
 
 
 @triton.jit
+def absorb(moments: tl.tuple, more: tl.tuple) -> tl.tuple:
+    """Chan's update, in each lane."""
+    count, mean, squares = moments
+    step, share = more[1] - mean, maths.divide(more[0], tl.maximum(count + more[0], 1.0))
+    return count + more[0], mean + step * share, squares + (more[2] + step * share * step * count)
+
+
+@triton.jit
+def total(value: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    if COLUMNS:
+        value = tl.sum(value, 1, keep_dims=True)
+    if ROWS:
+        value = tl.sum(value, 0, keep_dims=True)
+    return value
+
+
+@triton.jit
+def combine(moments: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    """The lanes' moments, over those sides of their tile."""
+    count, mean, squares = moments
+    whole = total(count, ROWS, COLUMNS)
+    shares = count / tl.maximum(whole, 1.0)
+    centre = total(shares * mean, ROWS, COLUMNS)
+    centre += total(shares * (mean - centre), ROWS, COLUMNS)  # which makes the mean of a constant exact
+    return whole, centre, total(squares + count * (mean - centre) * (mean - centre), ROWS, COLUMNS)
+
+
+@triton.jit
 def merge_moments(
     partial: View,
     merged: View,
@@ -31,23 +59,15 @@ def merge_moments(
     """`partial` is [plane, slice, element]. `merged` gets such planes, or if `FINAL` the variance and the mean."""
     await_inputs(OVERLAP)
     flat, zero = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :], tl.cast(0, tl.int32)
-    count = tl.zeros([ROWS, BLOCK], partial.dtype)
-    mean, squares = count, count
-    for first in range(0, slices, ROWS):  # Chan's update, in each lane
-        rows = first + tl.arange(0, ROWS)[:, None]
-        inside = (True, rows < slices, flat < size)
-        more = load(partial, (zero, rows, flat), inside)
-        step = load(partial, (zero + 1, rows, flat), inside) - mean
-        share = maths.divide(more, tl.maximum(count + more, 1.0))
-        squares += load(partial, (zero + 2, rows, flat), inside) + step * share * step * count
-        mean, count = mean + step * share, count + more
-
-    total = tl.sum(count, 0, keep_dims=True)
-    shares = count / tl.maximum(total, 1.0)
-    centre = tl.sum(shares * mean, 0, keep_dims=True)
-    centre += tl.sum(shares * (mean - centre), 0, keep_dims=True)  # which makes the mean of a constant exact
-    spread = tl.sum(squares + count * (mean - centre) * (mean - centre), 0, keep_dims=True)
-    planes = (spread / total, centre) if FINAL else (total, centre, spread)
+    nothing = tl.zeros([ROWS, BLOCK], partial.dtype)
+    moments = (nothing, nothing, nothing)
+    for first in range(0, slices, ROWS):
+        rows, more = first + tl.arange(0, ROWS)[:, None], ()
+        for i in tl.static_range(len(moments)):
+            more += (load(partial, (zero + i, rows, flat), (True, rows < slices, flat < size)),)
+        moments = absorb(moments, more)
+    count, centre, spread = combine(moments, True, False)
+    planes = (spread / count, centre) if FINAL else (count, centre, spread)
     for i in tl.static_range(len(planes)):
         tl.store(merged.pointer + i * merged.strides[0] + flat, planes[i], flat < size)
 

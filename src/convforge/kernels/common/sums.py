@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import triton
 import triton.language as tl
 
+from ...problem import dtypes
 from ...problem.expression import ElementwiseProblem, Expression, Fused, Result
 from ...problem.strided import Strided, memory_order
 from ...runtime.steps import Integer, Launch
@@ -98,7 +99,7 @@ def _folds(side: Sequence[int], result: Result, sizes: Sequence[int], counts: Se
 def _partial(recipe: Recipe, result: Result, sizes: Sequence[int], order: Sequence[int]) -> Strided:
     """Scratch for the slices of a result. That of moments is the first of its planes."""
     planes = moments.PLANES if result.moments else 1
-    stack = recipe.scratch(result.tensor.dtype, (planes, *sizes), (0, *(1 + axis for axis in order)))
+    stack = recipe.scratch(dtypes.widened(result.tensor.dtype), (planes, *sizes), (0, *(1 + axis for axis in order)))
     alignment = math.gcd(stack.alignment, stack.strides[0] * stack.dtype.itemsize)
     return replace(stack, sizes=stack.sizes[1:], strides=stack.strides[1:], alignment=alignment)
 

@@ -7,12 +7,14 @@ import torch
 
 from ...problem.conv import ConvProblem
 from ...problem.expression import ElementwiseProblem
+from ...problem.norm import NormProblem
 from ...problem.pool import PoolProblem
 from ...runtime.device import Device
 from ...runtime.steps import HostStep
 from ..family import Offer
 from .conv import convolve
 from .fused import finish, tensor_of
+from .norm import normalize
 from .pool import pool
 
 
@@ -42,6 +44,10 @@ def pool_offers(problem: PoolProblem, device: Device) -> list[Offer]:
             tensor_of(arguments, target.tensor).copy_(found)
 
     return _offer(run)
+
+
+def norm_offers(problem: NormProblem, device: Device) -> list[Offer]:
+    return _offer(lambda arguments: normalize(problem, arguments))
 
 
 def elementwise_offers(problem: ElementwiseProblem, device: Device) -> list[Offer]:

@@ -49,8 +49,14 @@ def read_factor(arguments: Sequence[Any], operand: Operand, dtype: torch.dtype) 
 def finish(
     arguments: Sequence[Any], fused: Fused, sizes: Sequence[int], results: Sequence[Result], *values: torch.Tensor
 ) -> None:
+    store(arguments, apply(arguments, fused, *values), sizes, results)
+
+
+def store(
+    arguments: Sequence[Any], values: Sequence[torch.Tensor], sizes: Sequence[int], results: Sequence[Result]
+) -> None:
     outputs = []
-    for value, result in zip(apply(arguments, fused, *values), results, strict=True):
+    for value, result in zip(values, results, strict=True):
         if result.moments:
             variance, mean = torch.var_mean(value.expand(sizes), result.summed, correction=0, keepdim=True)
             outputs += [(result.tensor, variance), (result.mean, mean)]

@@ -5,6 +5,6 @@ Autograd, autocast, tensor subclasses and the tracers all lie above, and so work
     scopes        when a call is wanted: under `enable`, or inside a converted model
     override      the kernel that ATen calls, and the one that it replaced
     routes        what becomes of a call, worked out once for each description of its arguments
-    translation   what the next two make of an operator's arguments
-    convolutions, pools
+    translation   what the next three make of an operator's arguments
+    convolutions, pools, norms
 """

@@ -85,7 +85,6 @@ def forward(x: Tensor, w: Tensor, bias: Tensor | None, *rest: Any) -> Translatio
 
 
 def backward(dy: Tensor, x: Tensor, w: Tensor, bias_shape: Sequence[int] | None, *rest: Any) -> Translation:
-    """Without the bias's gradient."""
     *options, mask = rest
     require_real(dy, x, w)
     biased = mask[2] or any(bias_shape or ())
@@ -101,9 +100,10 @@ def backward(dy: Tensor, x: Tensor, w: Tensor, bias_shape: Sequence[int] | None,
         return Part(name, request, places)
 
     parts = [part(slot, name) if mask[slot] else None for slot, name in enumerate(("backward_data", "backward_weight"))]
-    return Translation(layer.case, parts, layer.refusal)
+    return Translation(layer.case, parts, layer.refusal, finish=_with_bias_gradient)
 
 
-def bias_gradient(dy: Tensor, *rest: Any) -> Tensor | None:
-    """The plain sum that PyTorch itself takes beside cuDNN."""
-    return dy.sum((0, *range(2, dy.dim()))) if rest[-1][2] else None
+def _with_bias_gradient(args: Sequence[Any], results: list[Any]) -> list[Any]:
+    """That is the plain sum which PyTorch itself takes beside cuDNN."""
+    dy, *_, mask = args
+    return [*results, dy.sum((0, *range(2, dy.dim()))) if mask[2] else None]

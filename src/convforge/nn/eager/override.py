@@ -10,7 +10,7 @@ import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
 from ...runtime.launchers import in_host_step
-from . import convolutions, scopes
+from . import scopes
 from .routes import OPERATORS, route_for
 
 lock = threading.RLock()  # over `scopes.active` and the registration
@@ -20,8 +20,6 @@ _retired: collections.deque[Any] = collections.deque(maxlen=4096)  # another thr
 
 
 def _kernel(name: str, theirs: Any) -> Callable[..., Any]:
-    has_bias = name == convolutions.BACKWARD
-
     def kernel(keys: Any, *args: Any) -> Any:
         if torch._C._has_torch_function(args):  # a subclass has had its turn, above the dispatcher
             with torch._C.DisableTorchFunction():
@@ -41,8 +39,8 @@ def _kernel(name: str, theirs: Any) -> Callable[..., Any]:
                 usage._count(outcome)
         if not results:
             return theirs(keys, *args)
-        if has_bias:
-            results.append(convolutions.bias_gradient(*args))
+        if route.finish is not None:
+            results = route.finish(args, results)
         return results[0] if len(results) == 1 else tuple(results)
 
     # Between a compiled model's graphs, Dynamo would trace it.
@@ -58,6 +56,8 @@ def install() -> None:
     for name in OPERATORS:
         operator = getattr(torch.ops.aten, name).default
         for key in ("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",):  # ROCm's key is CUDA too
+            if key == "CPU" and name.startswith(("cudnn", "miopen")):
+                continue
             kernel = _kernel(name, torch.library.get_kernel(operator, key).call_boxed)
             with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
                 _library.impl(operator, kernel, key, with_keyset=True, allow_override=True)

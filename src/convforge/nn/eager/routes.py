@@ -15,13 +15,14 @@ from ...problem import dtypes
 from ...problem.strided import VECTOR_BYTES
 from ...runtime.device import interpreting
 from ..usage import Outcome
-from . import convolutions, pools
+from . import convolutions, norms, pools
 from .translation import Declined, Part, Translation
 
 OPERATORS: dict[str, Callable[..., Translation]] = {
     "_convolution": convolutions.forward,
     convolutions.BACKWARD: convolutions.backward,
     **pools.OPERATORS,
+    **norms.OPERATORS,
 }
 _MAX_ROUTES = 1 << 16  # a training step of ResNet-50 has 48 for each size of image
 
@@ -33,6 +34,7 @@ class Route:
     outcome: Outcome
     # For each part that is wanted: what launches it, and the places of its tensors among the arguments.
     launchers: Sequence[tuple[Launcher, tuple[int, ...]] | None] | None = None
+    finish: Callable[[Sequence[Any], list[Any]], list[Any]] | None = None
     # Until it is ready: the parts' calls, the jobs that compile their kernels, and the outcome of a call meanwhile.
     calls: Sequence[tuple[Call, tuple[int, ...]] | None] | None = None
     jobs: Sequence[Any] = ()
@@ -67,8 +69,10 @@ class Route:
 
 
 def _call(part: Part, unbatched: bool) -> Call:
-    tensors, fusions = list(part.request.tensors), part.request.fusions
-    call, _ = describe(part.request, Gathered(tensors, [len(tensors)] * (len(fusions) + 1), ()), None, Kept())
+    own, (*prologues, epilogue) = part.request.tensors, part.request.fusions
+    tensors = [*own, *(epilogue.operands if epilogue else ())]
+    gathered = Gathered(tensors, [*[len(own)] * (len(prologues) + 1), len(tensors)], ())
+    call, _ = describe(part.request, gathered, None, Kept())
     if call.program and call.program.kernel == "naive" and call.program.device.backend != "interpreter":
         raise Declined("only the naive kernel can run it")
     if unbatched:
@@ -102,6 +106,7 @@ def _new_route(name: str, args: Sequence[Any]) -> Route:
     try:
         translation = OPERATORS[name](*args)
         route.outcome = Outcome(translation.case, tuple(part.direction for part in translation.parts if part))
+        route.finish = translation.finish
         _prepare(route, translation, args[0].device)
     except (Declined, ValueError, TypeError) as error:
         route.outcome = replace(route.outcome, reason=str(error))

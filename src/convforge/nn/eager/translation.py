@@ -10,8 +10,7 @@ from ...problem import dtypes
 from ...problem.window import Window
 from ...signatures import Request
 
-_NAMES = {getattr(torch, name): short for short, name in DTYPES.items()}
-_REAL = (*dtypes.HALF, torch.float32, torch.float64)
+SHORT_NAMES = {getattr(torch, name): short for short, name in DTYPES.items()}
 
 
 class Declined(Exception):
@@ -31,13 +30,14 @@ class Translation(NamedTuple):
     parts: Sequence[Part | None]  # None for a result that is not wanted
     refusal: str | None  # by the fixed rule
     unbatched: bool = False  # the requests have a batch of one, which the results must lose
+    finish: Any = None  # from the arguments and the parts' results, the operator's, where those differ
     backward: Any = None  # from the results, the operator and the arguments of the call that autograd will make
 
 
 def require_real(*tensors: torch.Tensor | None) -> None:
     """Of one floating type, and not empty."""
     first, *others = (tensor for tensor in tensors if tensor is not None)
-    if first.dtype not in _REAL:
+    if first.dtype not in dtypes.REAL:
         raise Declined(f"it is {dtypes.name(first.dtype)}")
     if any((other.dtype, other.device) != (first.dtype, first.device) for other in others):
         raise Declined("its tensors differ in type or device")
@@ -57,5 +57,5 @@ def listed(op: str, x: torch.Tensor, filters: int, groups: int, window: Window, 
     if op == "conv_transpose":
         axes = [(a.filter, a.stride, a.dilation, a.left, a.left) for a in window]
     n, c, *lengths = x.shape
-    fields: Any = (_NAMES[x.dtype], n, c, filters, groups, tuple(lengths), *zip(*axes, strict=True))
+    fields: Any = (SHORT_NAMES[x.dtype], n, c, filters, groups, tuple(lengths), *zip(*axes, strict=True))
     return Case(op, "", *fields, op=op, layouts=standard_layouts(op, len(window), last), **more)  # type: ignore[misc]

@@ -10,10 +10,11 @@ from ...fusion.binding import Fusion
 from ...fusion.widening import Widening, name_of
 from ...kernels.cpu.fused import narrow
 from ...problem import dtypes, outputs
+from ...problem.norm import Normalization
 from ...problem.pool import Pooling, PoolOptions
 from ...signatures import Request
 from ..autocast import under_autocast
-from . import folding, operators
+from . import folding, norms, operators
 
 folding.register()
 
@@ -115,11 +116,14 @@ def run(request: Request) -> Any:
     if isinstance(request.operation, Pooling):
         default, wide = first.dtype, request.operation.accumulator(first.dtype)
         indexed = PoolOptions(*request.options).return_indices
-    elif len(tensors) == 3:
+    elif len(tensors) == 3 and not isinstance(request.operation, Normalization):
         wide = torch.promote_types(wide, dtypes.widened(tensors[2].dtype))
 
     plain = epilogue is None and not outs and request.out_dtype is None
-    results = operators.apply(request._replace(tensors=tuple(tensors)), default if plain else wide)
+    if isinstance(request.operation, Normalization):
+        results = [norms.normalized(request, request.operation).to(default if plain else wide)]
+    else:
+        results = operators.apply(request._replace(tensors=tuple(tensors)), default if plain else wide)
     if plain:
         return (results[0], results[1]) if indexed else results[0]
     types = outputs.stored_types(request.out_dtype, outs, default)
