@@ -13,15 +13,17 @@ tf32 = $(BENCH) $(RESULTS)/tf32.csv --dtype fp32 --precision tf32
 fused = $(BENCH) $(RESULTS)/fused.csv --suite fused --family dense,pointwise
 quantized = $(BENCH) $(RESULTS)/quantized.csv --suite quantized --family dense
 pool = $(BENCH) $(RESULTS)/pool.csv --suite pool
+norm = $(BENCH) $(RESULTS)/norm.csv --suite norm
 tensor = $(BENCH) $(RESULTS)/tensor.csv --suite tensor
 choice = $(PYTHON) sweep.py && $(PYTHON) sweep.py held-out.csv
 host = $(PYTHON) overhead.py
 first-call = $(PYTHON) first_call.py
 models = $(PYTHON) models.py --output $(RESULTS)/models.json
+unchanged = $(PYTHON) unchanged.py speed
 # The second batch has more than 2^31 elements.
 large-batch = $(RUN) -n 63 && $(RUN) -n 64
 
-FIGURES := conv held-out tf32 fused quantized pool tensor choice host first-call models large-batch
+FIGURES := conv held-out tf32 fused quantized pool norm tensor choice host first-call models unchanged large-batch
 
 .PHONY: all $(FIGURES)
 .NOTPARALLEL:

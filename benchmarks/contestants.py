@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from networks import NETWORKS
-from precompile import precompile_calls
 from torch._dynamo import lookup_backend
 
 import convforge as cf
@@ -59,24 +58,6 @@ def save_reference(entry: Entry, folder: Path) -> None:
     torch.cuda.empty_cache()
 
 
-def _weight_gradient(layer: Any, inputs: tuple[torch.Tensor], y: torch.Tensor) -> None:
-    window = {name: getattr(layer, name) for name in ("stride", "padding", "dilation", "groups")}
-    factors = (y, *inputs) if layer.transposed else (*inputs, y)
-    cf.conv_backward_weight(*(t.detach() for t in factors), layer.weight.shape, out_dtype=torch.float32, **window)
-
-
-def precompile_step(entry: Entry) -> None:
-    """Autocast ignores meta tensors. Under it, biases and the gradients of weights would be fp32."""
-    model, x = build(entry, torch.bfloat16, "meta")
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.modules.conv._ConvNd):
-            layer.weight.requires_grad = False
-            layer.bias = None if layer.bias is None else torch.nn.Parameter(layer.bias.float())
-            layer.register_forward_hook(_weight_gradient)
-    with precompile_calls():
-        loss_of(cf.convert(model)(x)).backward()
-
-
 class _Compiled(Exception):
     """Stops the first call before it reaches the GPU."""
 
@@ -93,7 +74,8 @@ class Contestant:
             self._compile(cf.nn.backend if entry.ours else lookup_backend("inductor"))
         elif entry.ours:
             cf.convert(self.model)
-            precompile_step(entry)
+            self.x.normal_()
+            cf.precompile(self.forward)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.002, momentum=0.9, fused=True)
 
     def _compile(self, backend: Any) -> None:

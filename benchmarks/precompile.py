@@ -4,7 +4,6 @@ As a script, it compiles what the Makefile here runs through `convforge bench`, 
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -17,7 +16,6 @@ from convforge.cli.pools import Pool
 from convforge.cli.reading.listing import read_cases
 from convforge.cli.selftest import compile_kinds
 from convforge.cli.selftest.cases import KINDS
-from convforge.ops import lookup
 from convforge.planning.program import Program, program_for
 from convforge.runtime import workers
 from convforge.runtime.device import H100
@@ -35,14 +33,6 @@ def accepted(plan: Plan) -> list[str]:
 def precompile(programs: Iterable[Program]) -> int:
     """Returns the number of distinct kernels."""
     return workers.compile_all((launch for program in programs for launch in program.launches), H100)
-
-
-@contextmanager
-def precompile_calls() -> Iterator[None]:
-    """For the calls that the block makes on meta tensors."""
-    lookup._calls.clear()
-    yield
-    precompile([program_for(call.problem, H100) for call in lookup._calls.values()])
 
 
 def _fused(layer: Layer, epilogue: Epilogue) -> Plan:

@@ -9,6 +9,14 @@ from ..signatures import Request
 _CAST = (torch.float32, *dtypes.HALF)
 
 
+def master_of(given: Request, cast: Request) -> torch.Tensor | None:
+    """The fp32 parameter that a convolution trains. Autograd need not go through its cast: the kernel writes fp32."""
+    if not (torch.is_grad_enabled() and isinstance(given.operation, Operation)):
+        return None
+    w = given.tensors[1]
+    return w if w.dtype is torch.float32 and w.requires_grad and w.is_leaf and cast.tensors[1] is not w else None
+
+
 def under_autocast(request: Request) -> Request:
     """Only a convolution is cast. Its bias keeps its type, since it is added to the fp32 sum."""
     if not isinstance(request.operation, Operation):

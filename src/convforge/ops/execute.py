@@ -16,7 +16,7 @@ from ..problem.pool import MAX_POOL, PoolProblem
 from ..problem.strided import memory_order
 from ..signatures import Request
 from . import gradients, norm_gradients, overlap
-from .autocast import under_autocast
+from .autocast import master_of, under_autocast
 from .call import Bound, Call
 from .describe import Kept
 from .describer import Outs
@@ -34,7 +34,9 @@ def run(request: Request) -> Any:
 
         return inline.run(request)
     if torch._C._is_any_autocast_enabled():
-        request = under_autocast(request)
+        given, request = request, under_autocast(request)
+        if (master := master_of(given, request)) is not None:
+            return perform(request, *look_up(request), master=master)
     call, tensors, outs = look_up(request)
     if outs or not call.is_plain or (torch._C._any_requires_grad(*tensors) and torch.is_grad_enabled()):
         return perform(request, call, tensors, outs)
@@ -45,7 +47,10 @@ def _run_as_is(request: Request) -> Any:
     return perform(request, *look_up(request))
 
 
-def perform(request: Request, call: Call, tensors: list[torch.Tensor], outs: Outs, kernel: str | None = None) -> Any:
+def perform(
+    request: Request, call: Call, tensors: list[torch.Tensor], outs: Outs, kernel: str | None = None, master: Any = None
+) -> Any:
+    """The second factor's gradient goes straight to `master`, if it is a cast of that."""
     results: Sequence[torch.Tensor]
     if outs:
         written = [out for out in outs if out is not None]
@@ -56,7 +61,7 @@ def perform(request: Request, call: Call, tensors: list[torch.Tensor], outs: Out
         torch.autograd.graph.increment_version(written)
         results = call.launch(tensors, outs)
     elif torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-        results = _recorded(request, call, tensors, kernel)
+        results = _recorded(request, call, tensors, kernel, master)
     else:
         results = call.launch(tensors)
     return tuple(results) if call.function.trace.is_tuple or call.returns_indices else results[0]
@@ -66,7 +71,9 @@ def _leaves(bound: Bound, tensors: Sequence[torch.Tensor], skip: int) -> list[to
     return [leaf.of(tensors[bound.slots[leaf.source]]) for leaf in bound.trace.leaves[skip:]]
 
 
-def _recorded(request: Request, call: Call, tensors: list[torch.Tensor], kernel: str | None) -> Sequence[torch.Tensor]:
+def _recorded(
+    request: Request, call: Call, tensors: list[torch.Tensor], kernel: str | None, master: torch.Tensor | None
+) -> Sequence[torch.Tensor]:
     count = len(call.prologues)  # of factors: two in a convolution, one in a pool, none in an element-wise call
     if any(call.prologues) and tensors[0].is_floating_point():
         # Each factor's gradient needs the other as it was multiplied, so prologues become calls of their own.
@@ -94,6 +101,7 @@ def _recorded(request: Request, call: Call, tensors: list[torch.Tensor], kernel:
     kept = Kept(request.operation is MAX_POOL and 0 in wanted, count > 0 and 0 in reads)
     if any(kept):
         call, tensors, _ = look_up(request, kernel, kept)
+    factors = factors if master is None else [factors[0], master]
     return _Recorded.apply((call, tensors, wanted, reads, kept), *factors, *leaves)[: call.returned]
 
 
@@ -119,6 +127,7 @@ class _Recorded(torch.autograd.Function):
             inputs = (results[-1], *inputs[len(factors) :])  # the last result is the value wherever that is read
         ctx.call, ctx.keeps_value, ctx.wanted = call, kept.value, {i: inputs[i].dtype for i in wanted}
         ctx.orders = [memory_order(factor.stride()) for factor in factors]
+        ctx.wide = [factor.dtype != tensor.dtype for factor, tensor in zip(factors, tensors, strict=False)]
         if factors and 0 in wanted:
             ctx.wanted[0] = dtypes.default_result(factors[0].dtype)
         read = (value if i in reads else None for i, value in enumerate(inputs))
@@ -139,7 +148,7 @@ class _Recorded(torch.autograd.Function):
         if ctx.keeps_value and (kept := grads[-1]) is not None and 0 in ctx.wanted:  # in a second derivative
             total = (kept if total is None else kept + total).to(ctx.wanted[0])
         factors = [
-            gradients.of_factor(_run_as_is, call, i, total, saved[count + i], order)
+            gradients.of_factor(_run_as_is, call, i, total, saved[count + i], order, ctx.wide[i])
             if total is not None and ctx.needs_input_grad[1 + i]
             else None
             for i, order in enumerate(ctx.orders)

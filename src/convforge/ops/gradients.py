@@ -129,15 +129,23 @@ def producing(direction: Direction, slot: int, total: Any, partner: Any) -> tupl
 
 
 def of_convolution(
-    run: Run, direction: Direction, wanted: Resolved, slot: int, total: torch.Tensor, partner: Any, precision: Any
+    run: Run,
+    direction: Direction,
+    wanted: Resolved,
+    slot: int,
+    total: torch.Tensor,
+    partner: Any,
+    precision: Any,
+    wide: bool = False,
 ) -> torch.Tensor:
+    """With `wide`, it has the accumulator's type."""
     (geometry, order), role = wanted, direction.value[slot]
     partner = partner.bfloat16() if partner.dtype in dtypes.FP8 else partner
     operation, factors = producing(direction, slot, total, partner)
     repeated = {i: axis for i, axis in enumerate(geometry.window) if axis.mode != "zeros" and role == Role.X}
     if repeated:
         geometry = replace(geometry, window=tuple(axis.padded() for axis in geometry.window))
-    out_dtype = dtypes.accumulator(factors[0].dtype) if repeated else None
+    out_dtype = dtypes.accumulator(factors[0].dtype) if repeated or wide else None
     result = run(Request(operation, factors, (None, None, None), Resolved(geometry, order), precision, out_dtype, None))
     layout = geometry.layouts[role]
     for i, axis in repeated.items():
@@ -165,12 +173,14 @@ def of_pool(
     return run(Request(_TRANSPOSES[pool.pooling], tensors, (None, None), options, None, None, None))
 
 
-def of_factor(run: Run, call: Call, slot: int, total: torch.Tensor, partner: Any, order: tuple[int, ...]) -> Any:
+def of_factor(
+    run: Run, call: Call, slot: int, total: torch.Tensor, partner: Any, order: tuple[int, ...], wide: bool
+) -> Any:
     """From `total`, the gradient of the epilogue's input. `partner` is the other factor, or a maximum's indices."""
     match call.problem, call.geometry:
         case ConvProblem() as conv, Geometry() as geometry:
             precision = "tf32" if conv.tf32 else "ieee"
-            return of_convolution(run, conv.direction, Resolved(geometry, order), slot, total, partner, precision)
+            return of_convolution(run, conv.direction, Resolved(geometry, order), slot, total, partner, precision, wide)
         case PoolProblem() as pool, PoolGeometry() as windows:
             numbering = pool.indices[0].numbering if pool.indices else None
             pooled = Pooled(pool.pooling, numbering, pool.count_include_pad, pool.divisor_override)
