@@ -31,6 +31,7 @@ def describe(model, logits):
 
 if __name__ == "__main__":
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = cf.convert(pretrained().to(device))  # or torch.compile(model, backend="convforge")
+    model = pretrained().to(device)
+    cf.enable()  # or torch.compile(model, backend="convforge")
     with torch.no_grad():
         print(describe(model, model(read(sys.argv[1] if sys.argv[1:] else SAMPLE).to(device)).logits))

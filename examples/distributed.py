@@ -1,4 +1,4 @@
-"""Train a converted model in several processes: `torchrun --nproc-per-node 2 distributed.py [ddp|fsdp]`."""
+"""Train a model in several processes: `torchrun --nproc-per-node 2 distributed.py [ddp|fsdp]`."""
 
 import copy
 import os
@@ -30,13 +30,15 @@ def train(model, batch):
 
 torch.manual_seed(0)
 plain = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.ConvTranspose2d(8, 3, 2, 2))
-plain, images = plain.to(device, torch.float64), torch.randn(4 * count, 3, 16, 16).to(device, torch.float64)
+plain, images = plain.to(device), torch.randn(2 * count, 3, 8, 8).to(device)
 
-model = cf.convert(copy.deepcopy(plain))  # before wrapping it
+model = copy.deepcopy(plain)
 model = fully_shard(model) if sys.argv[1:] == ["fsdp"] else nn.parallel.DistributedDataParallel(model)
-train(model, images.chunk(count)[rank])
+with cf.enable() as usage:
+    train(model, images.chunk(count)[rank])
 
-torch.testing.assert_close(model(images), train(plain, images)(images))
+close = {"rtol": 1e-3, "atol": 1e-3} if on_gpu else {}  # there fp32 means TF32
+torch.testing.assert_close(model(images), train(plain, images)(images), **close)
 if rank == 0:
-    print(f"The model trained in {count} processes matches PyTorch's, trained in one.")
+    print(f"The model trained in {count} processes matches PyTorch's, trained in one.\n{usage}")
 dist.destroy_process_group()

@@ -42,9 +42,9 @@ def test_the_pretrained_resnet_gives_pytorch_s_logits(fastest, fresh_dynamo):
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_two_processes_train_as_one_does(wrapper):
-    """Over gloo, on the CPU."""
+    """Over gloo, in the interpreter."""
     environment = os.environ | {
-        "TRITON_INTERPRET": "0",
+        "TRITON_INTERPRET": "1",
         "CUDA_VISIBLE_DEVICES": "",
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
@@ -60,3 +60,4 @@ def test_two_processes_train_as_one_does(wrapper):
         [*command, FOLDER / "distributed.py", wrapper], env=environment, capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 0 and done.stdout.startswith("The "), done.stderr[-3000:]
+    assert "took 18 calls and declined 0" in done.stdout

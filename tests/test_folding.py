@@ -132,7 +132,7 @@ def test_more_sums_than_a_kernel_has_results(cpu):
     torch.testing.assert_close(torch.compile(fn, backend=folded())(*tensors), fn(*tensors))
 
 
-def test_aot_inductor_runs_a_converted_model(fastest, tmp_path):
+def test_aot_inductor_runs_the_modules(fastest, tmp_path):
     model = nn.Sequential(cf.nn.Conv2d(4, 8, 3), nn.ReLU(), cf.nn.MaxPool2d(2)).to(fastest).eval()
     x, y = (last(torch.randn(batch, 4, 8, 8, device=fastest)) for batch in (2, 5))
     with torch.no_grad():
