@@ -30,7 +30,7 @@ def forced(plan: Plan, epilogue: Epilogue, inputs: tuple[Any, ...]) -> Timed:
 
 
 def contenders(plan: Plan, within: float) -> list[str]:
-    estimates = {each.name: each.seconds for each in survey(plan._call.problem, H100) if isinstance(each, Offer)}
+    estimates = {each.name: each.total_seconds for each in survey(plan._call.problem, H100) if isinstance(each, Offer)}
     limit = within * estimates[on_h100(plan).kernel]
     return [name for name, estimate in estimates.items() if estimate <= limit and name != "naive"]
 

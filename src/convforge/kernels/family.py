@@ -42,12 +42,17 @@ class Offer:
 
     name: str
     build: Callable[[Recipe], None]
-    seconds: float  # estimated, for this problem
+    seconds: float | Callable[[], float]  # estimated, for this problem. Few are ever compared, so it may be put off
     rate: float  # estimated seconds for one window position, on a full GPU
     size_class: int = 0
     fusion_rate: float = 0  # the part of `rate` that the epilogue adds, where the family estimates it
     by_size: bool = False  # whether only some sizes of the layer get this offer, which so has no say in its family
     inner: str = ""  # of a rewrite: the family that runs its inner problem
+    passes: float = 0  # seconds of the passes around its kernel
+
+    @property
+    def total_seconds(self) -> float:
+        return (self.seconds() if callable(self.seconds) else self.seconds) + self.passes
 
 
 @dataclass(frozen=True)

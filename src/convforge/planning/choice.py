@@ -25,10 +25,10 @@ def _cheapest(offers: Sequence[Offer]) -> Offer:
     """
     route = _route(min(offers, key=lambda offer: (offer.by_size, offer.rate - offer.fusion_rate)))
     shortlist: dict[int, Offer] = {}
-    for offer in sorted(offers, key=lambda offer: offer.seconds if offer.by_size else offer.rate):
-        if _route(offer) == route:
-            shortlist.setdefault(-1 if offer.by_size else offer.size_class, offer)
-    return min(shortlist.values(), key=lambda offer: offer.seconds)
+    rivals = (offer for offer in offers if _route(offer) == route)
+    for offer in sorted(rivals, key=lambda offer: offer.total_seconds if offer.by_size else offer.rate):
+        shortlist.setdefault(-1 if offer.by_size else offer.size_class, offer)
+    return min(shortlist.values(), key=lambda offer: offer.total_seconds)
 
 
 def preferences(replies: Sequence[Offer | Refusal]) -> Iterator[Offer]:

@@ -21,7 +21,7 @@ def _cheapest_by_name(replies: Iterable[Offer | Refusal], cost: str) -> list[Off
     price = attrgetter(cost)
     for reply in replies:
         held = found.setdefault(reply.name, reply)
-        if isinstance(reply, Offer) and (isinstance(held, Refusal) or price(reply) < price(held)):
+        if held is not reply and isinstance(reply, Offer) and (isinstance(held, Refusal) or price(reply) < price(held)):
             found[reply.name] = reply
     return list(found.values())
 
@@ -44,12 +44,13 @@ def _offers(
                 yield Offer(
                     rewrite.name.format(offer.name),
                     functools.partial(_build, rewrite=rewrite, family=family, again=again, name=offer.name),
-                    offer.seconds + rewrite.rate * problem.pixels + rewrite.seconds,
+                    offer.seconds,
                     offer.rate * rewrite.scale + rewrite.rate,
                     offer.size_class,
                     offer.fusion_rate * rewrite.scale,
                     offer.by_size or rewrite.by_size,
                     "" if rewrite.name.startswith("{}") else offer.name.partition("_")[0],
+                    offer.passes + rewrite.rate * problem.pixels + rewrite.seconds,
                 )
 
 
@@ -64,7 +65,7 @@ def _replies(
         for each in rewriter(problem, device):
             again = () if rewriter in INNER else INNER
             found += [each] if isinstance(each, Refusal) else _offers(each, problem, device, among, again)
-        replies += _cheapest_by_name(found, "seconds")
+        replies += _cheapest_by_name(found, "total_seconds")
     return _cheapest_by_name(replies, "rate")
 
 

@@ -80,11 +80,11 @@ class ConvProblem:
         """Channels of `a`, in one group."""
         return self.a.tensor.sizes[2]
 
-    @property
+    @cached_property
     def taps(self) -> int:
         return math.prod(axis.filter for axis in self.window)
 
-    @property
+    @cached_property
     def pixels(self) -> int:
         """Window positions in the whole batch."""
         return self.batch * math.prod(axis.output for axis in self.window)

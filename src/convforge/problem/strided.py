@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
@@ -21,15 +22,15 @@ class Strided:
     alignment: int = VECTOR_BYTES  # of the first element, in bytes
 
     def __post_init__(self) -> None:
-        strides = tuple(stride if size > 1 else 0 for size, stride in zip(self.sizes, self.strides, strict=True))
-        object.__setattr__(self, "strides", strides)
+        strides = [stride if size > 1 else 0 for size, stride in zip(self.sizes, self.strides, strict=True)]
+        object.__setattr__(self, "strides", tuple(strides))
 
-    @property
+    @cached_property
     def span(self) -> int:
         """Elements from the first to the last, inclusive."""
         return extent(self.sizes, self.strides)
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         """Size of the distinct elements."""
         sizes = (size if stride else min(size, 1) for size, stride in zip(self.sizes, self.strides, strict=True))

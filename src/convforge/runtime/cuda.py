@@ -45,14 +45,19 @@ def _fields(arg: Any) -> list[Any]:
     return [] if is_constant(arg) else [ctypes.c_int32(arg)]
 
 
+@functools.cache
+def _parameter_bytes(kernel: CompiledKernel) -> list[int]:
+    entry = kernel.asm["ptx"].split(".entry", 1)[1].split(")", 1)[0]
+    declared = re.findall(r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?", entry)
+    return [int(bits) // 8 * int(count or 1) for bits, count in declared]
+
+
 def can_launch(launch: Launch, kernel: CompiledKernel) -> bool:
     """Whether the compiled entry point has the parameters that we would pass."""
     fields = [field for _, arg in leaves(launch.args) for field in _fields(arg)]
     ours = [_MAP_BYTES if isinstance(f, TensorMap) else ctypes.sizeof(f) for f in fields] + [8] * _SCRATCH_POINTERS
-    entry = kernel.asm["ptx"].split(".entry", 1)[1].split(")", 1)[0]
-    declared = re.findall(r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?", entry)
-    theirs = [int(bits) // 8 * int(count or 1) for bits, count in declared]
-    return ours == theirs and not (kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size)
+    needs_scratch = kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size
+    return ours == _parameter_bytes(kernel) and not needs_scratch
 
 
 def _enter_context(index: int) -> None:

@@ -101,9 +101,8 @@ def with_passes(
     moved = a * problem.depth * (1 if spreads else strides) + (b and weight) * problem.sizes[1]
     moved += 0 if weight else sum(map(scattered, problem.results)) * problem.columns * (strides if spreads else 1)
     rate = 2 * problem.groups * moved * problem.dtype.itemsize / _BYTES_PER_SECOND / device.processors
+    seconds = rate * problem.pixels
     return [
-        replace(each, seconds=each.seconds + rate * problem.pixels, rate=each.rate + rate)
-        if isinstance(each, Offer)
-        else each
+        replace(each, passes=each.passes + seconds, rate=each.rate + rate) if rate and isinstance(each, Offer) else each
         for each in replies
     ]

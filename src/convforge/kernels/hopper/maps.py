@@ -1,5 +1,6 @@
 """Tensor maps over a problem's tensors, and TMA's conditions for making one."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ LIMITS = Limits(extent=256, step=8)
 _MAX_STRIDE_BYTES = 2**40
 
 
+@functools.lru_cache(maxsize=64)  # every tile asks
 def _addressable(tensor: Strided, inner: int) -> bool:
     strides = [s for axis, s in enumerate(tensor.strides) if axis != inner and tensor.sizes[axis] > 1]
     return (

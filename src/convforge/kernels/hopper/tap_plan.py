@@ -1,6 +1,7 @@
 """Fit a forward or backward-data problem to `tap_gemm`."""
 
 import functools
+import math
 from dataclasses import replace
 
 import triton.language as tl
@@ -115,6 +116,16 @@ def _size_class(problem: ConvProblem, shape: Shape) -> int:
     return min(shape.size_class, 1) if covers_all or fits_badly else shape.size_class
 
 
+def _overflows(tiling: TapTiling) -> bool:
+    """No box is smaller than a pixel, and that bound spares most problems the search for a cover."""
+    problem, lanes = tiling.problem, tiling.lanes
+    pixels = math.prod(problem.sizes[3:]) * problem.batch * tiling.phases
+    if pixels * lanes * max(problem.taps * tiling.steps / tiling.device.processors, 1) < 2**30:
+        return False
+    cover = tiling.cover
+    return cover.visits * tiling.steps * lanes >= 2**30 * tiling.device.processors or cover.boxes * lanes >= 2**30
+
+
 def offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
     if problem.dtype in dtypes.FP8 and shape.accumulators > _MAX_FP8_ACCUMULATORS:
         return Refusal(shape.name, "fp8 needs a second set of accumulators, which does not fit beside this tile")
@@ -123,11 +134,15 @@ def offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal
     tiling = TapTiling(problem, shape, device, _halo(problem, shape, device) if shape.halo else None)
     if shape.halo and tiling.halo is None:
         return Refusal(shape.name, "it needs a run of taps at stride 1 that fits shared memory")
-    cover = tiling.cover
-    if cover.visits * tiling.steps * tiling.lanes >= 2**30 * device.processors or cover.boxes * tiling.lanes >= 2**30:
+    if _overflows(tiling):
         return Refusal(shape.name, "it counts its tiles, and a processor's steps, in 32 bits")
     fed = [tiling if feed is tiling.feed else replace(tiling, feed=feed) for feed in _feeds(tiling)]
-    best = min(fed, key=lambda each: each.seconds)
     rate, bare_rate = min(each.rates() for each in fed)
-    build = functools.partial(_build, tiling=best)
-    return Offer(shape.name, build, best.seconds, rate, _size_class(problem, shape), max(rate - bare_rate, 0))
+
+    def best() -> TapTiling:
+        return min(fed, key=lambda each: each.seconds)
+
+    def build(recipe: Recipe) -> None:
+        _build(recipe, best())
+
+    return Offer(shape.name, build, lambda: best().seconds, rate, _size_class(problem, shape), max(rate - bare_rate, 0))

@@ -1,11 +1,13 @@
 """How tiles of one shape cover a forward or backward-data problem, and how long they take."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 
 from ...problem import dtypes
 from ...problem.conv import ConvProblem
+from ...problem.geometry import Direction
 from ...problem.strided import SECTOR_BYTES, VECTOR_BYTES
 from ...runtime.device import Device
 from ..common import boxes
@@ -63,6 +65,11 @@ class TapTiling:
     def lanes(self) -> int:
         """Tiles over one box."""
         return self.problem.groups * self.columns
+
+    @property
+    def phases(self) -> int:
+        backward = self.problem.direction is Direction.BACKWARD_DATA
+        return math.prod(axis.stride for axis in self.problem.window) if backward else 1
 
     @cached_property
     def cover(self) -> Cover:
@@ -136,9 +143,9 @@ class TapTiling:
 
     def rates(self) -> tuple[float, float]:
         """With the epilogue, and without."""
-        phases = self.cover.phases
+        phases = self.phases
         steady = self._work(self.problem.taps / phases)
-        bare = replace(steady, moved_bytes=self.problem.written[0].dtype.itemsize, operations=0, sums=0)
+        bare = cost.Work(self.shape, steady.steps, steady.step, self.problem.written[0].dtype.itemsize)
         tiles = self.lanes * phases / self.shape.m
-        rate, bare_rate = (cost.seconds_per_tile(work, self.device.processors) * tiles for work in (steady, bare))
-        return rate, bare_rate
+        rate = cost.seconds_per_tile(steady, self.device.processors) * tiles
+        return rate, rate if bare == steady else cost.seconds_per_tile(bare, self.device.processors) * tiles

@@ -55,7 +55,8 @@ def _adding(tiling: WeightTiling, cutting: Cutting, *args: object) -> Launch:
     return Launch("reduce", add_pieces, math.prod(counts), args, {"num_warps": depth * block // 1024})
 
 
-def _build(recipe: Recipe, tiling: WeightTiling, cutting: Cutting) -> None:
+def _build(recipe: Recipe, tiling: WeightTiling) -> None:
+    cutting = tiling.cutting
     tiling = replace(tiling, problem=staged(recipe, tiling.problem, *maps.needs_staging(tiling.problem)))
     problem, device, shape, cover, halo = tiling.problem, recipe.device, tiling.shape, tiling.cover, tiling.halo
     partial = maps.pointer(recipe.scratch(problem.accumulator, (_partial_sums(shape, cutting),), (0,)))
@@ -91,7 +92,8 @@ def _fault(tiling: WeightTiling) -> str | None:
         return "it is for at most 32 channels under one tap"
     if shape.m > 64 and filters <= shape.m // 2:
         return f"{filters} channels would leave half of the tile empty"
-    if tiling.cover.boxes * math.prod(tiling.counts) >= 2**30 * tiling.device.processors:
+    most = 2**30 * tiling.device.processors / math.prod(tiling.counts)
+    if problem.pixels >= most and tiling.cover.boxes >= most:
         return "it counts a processor's steps in 32 bits"
     return None
 
@@ -101,7 +103,7 @@ def offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal
     name = tiling.shape.name
     if fault := _fault(tiling):
         return Refusal(name, fault)
-    if _partial_sums(tiling.shape, cutting := tiling.cutting()) >= 2**31:
+    if problem.slices and _partial_sums(tiling.shape, tiling.cutting) >= 2**31:  # our own cuts fill about one wave
         return Refusal(name, "it counts the sums of its slices in 32 bits")
-    build = functools.partial(_build, tiling=tiling, cutting=cutting)
-    return Offer(name, build, tiling.seconds(cutting), tiling.rate(), shape.size_class)
+    build = functools.partial(_build, tiling=tiling)
+    return Offer(name, build, lambda: tiling.seconds(tiling.cutting), tiling.rate(), shape.size_class)

@@ -124,6 +124,7 @@ class WeightTiling:
         one_step = cost.seconds_per_tile(cost.Work(self.shape, 1, self._step(0), 0), self.device.processors)
         return one_step * math.prod(self.counts) / self.pixels
 
+    @cached_property
     def cutting(self) -> Cutting:
         tiles, length = math.prod(self.counts), self.cover.boxes
         if self.problem.slices:

@@ -172,13 +172,15 @@ def _offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusa
     )
     per_tap = cdiv(problem.depth, step) * step * per_term
     lanes = problem.groups * cdiv(problem.columns, shape.n)
-    cover = boxes.cover(problem, shape.m)
-    per_tile = cover.visits / cover.boxes * per_tap + _TILE_SECONDS
-    seconds = cdiv(cover.boxes * lanes, device.processors) * per_tile
-    rate = lanes * (problem.taps * per_tap + cover.phases * _TILE_SECONDS) / shape.m / device.processors
-    return Offer(
-        shape.name, functools.partial(_build_taps, problem=problem, shape=shape), seconds, rate, shape.size_class
-    )
+    phases = math.prod(sweep.phases for sweep in boxes.sweeps(problem))
+    rate = lanes * (problem.taps * per_tap + phases * _TILE_SECONDS) / shape.m / device.processors
+
+    def seconds() -> float:
+        cover = boxes.cover(problem, shape.m)
+        return cdiv(cover.boxes * lanes, device.processors) * (cover.visits / cover.boxes * per_tap + _TILE_SECONDS)
+
+    build = functools.partial(_build_taps, problem=problem, shape=shape)
+    return Offer(shape.name, build, seconds, rate, shape.size_class)
 
 
 def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
