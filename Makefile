@@ -11,7 +11,7 @@ test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 16
 
 test-oldest-triton: $(VENV)/.installed-test $(VENV)/triton-3.6
-	PYTHONPATH=$(abspath $(VENV)/triton-3.6) $(BIN)/python -m pytest -q -n auto --maxprocesses 16 tests/test_compile.py
+	PYTHONPATH=$(abspath $(VENV)/triton-3.6) $(BIN)/python -m pytest -q -n auto --maxprocesses 16 tests/test_compile.py -m "not once"
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

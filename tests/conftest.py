@@ -24,6 +24,7 @@ KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "once: is not repeated with the oldest Triton")
     torch.set_num_threads(1)
     # The interpreter would work out whether each integer operation overflows, and then ignore the answer.
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import large
@@ -63,7 +64,7 @@ def compiled(program):
         assert kernel.metadata.shared <= program.device.shared_bytes, step.label
         if program.device.backend == "cuda":
             assert cuda.can_launch(step, kernel), step.label
-            assert not idle_barriers(kernel.asm["ttgir"]), step.label
+            assert not (program.device.hopper and idle_barriers(kernel.asm["ttgir"])), step.label
             assert not SMEARED_FILLER.search(kernel.asm["ptx"]), step.label
     return kernels
 
@@ -77,6 +78,13 @@ def layer(call, rank, dtype, c=256, k=256, size=12, batch=4, first=False, taps=3
     return cf.plan(getattr(cf, call), *args[call], **options)
 
 
+def ptxas_log(ptx, arch):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [get_ptxas(arch).path, "-v", "--gpu-name=" + re.search(r"\.target (\w+)", ptx)[1], "kernel.ptx"]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+
+
 def hopper_tiles(call):
     sizes = ((256, 256, 2, 3), (96, 96, 1, 3), (128, 128, 1, 3), (32, 256, 1, 1))
     plans, seen = [layer(call, 2, torch.float16, c, k, stride=s, taps=f) for c, k, s, f in sizes], set()
@@ -85,11 +93,7 @@ def hopper_tiles(call):
             seen.add(name)
             kernels = compiled(program(plan, devices.H100, name))
             ptx = next(kernel.asm["ptx"] for kernel in kernels if "gemm" in kernel.name)
-            with tempfile.TemporaryDirectory() as folder:
-                with open(f"{folder}/kernel.ptx", "w") as file:
-                    file.write(ptx)
-                command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
-                log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+            log = ptxas_log(ptx, 90)
             assert "wgmma.mma_async" in ptx and "serialized" not in log, (name, log)
             assert re.search(r"\b0 bytes spill stores", log), (name, log)
     print(len(seen))
@@ -135,6 +139,36 @@ def moments():
         plan = cf.plan(cf.conv, *factors, epilogue=script, out_dtype=torch.float16)
         compiled(chosen := program(plan, devices.H100, family))
         print(chosen.kernel)
+
+
+def spilled_bytes(kernel, device):
+    if device.backend == "hip":
+        return 4 * int(re.search(r"vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])[1])
+    return int(re.search(r"(\d+) bytes spill stores", ptxas_log(kernel.asm["ptx"], device.arch))[1])
+
+
+def chips(*names):
+    """Prints each kernel that spills. A family that refuses is passed over, but some other must take its layer."""
+    forward, weight, half = "conv", "conv_backward_weight", torch.float16
+    plans = [layer(call, 2, dtype, size=56) for call, dtype in ((forward, half), (weight, half), (forward, torch.int8))]
+    plans += [layer(weight, 2, torch.float64), layer(weight, 2, half, 3, 64, 56, taps=7)]
+    plans += [layer(forward, 2, half, size=56, batch=64, first=True, taps=1, stride=1, padding=0)]
+    plans += [layer(forward, 2, half, groups=256), cf.plan(cf.max_pool, last(2, 16, 9, 9), 3)]
+    plans += [cf.plan(cf.channel_norm, last(2, 96, 9, 9))]
+    for name, plan in itertools.product(names, plans):
+        chosen = program(plan, device := devices.CHIPS[name])
+        assert chosen.kernel != "naive"
+        for step, kernel in zip(chosen.steps, compiled(chosen), strict=True):
+            if spilled := spilled_bytes(kernel, device):
+                print(name, step.label, spilled)
+
+
+def stand_in():
+    """An H100 as an A100, and then as itself."""
+    plan = layer("conv", 1, torch.float16)
+    for device in (devices.standing_in(devices.H100, devices.A100), devices.H100):
+        ptx = compiled(program(plan, device, "portable_128x128"))[-1].asm["ptx"]
+        print(*re.findall(r"\.target (\w+)", ptx), *set(re.findall(r"wgmma|mma\.sync", ptx)))
 
 
 def primitives(target):

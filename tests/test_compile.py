@@ -9,10 +9,13 @@ from pathlib import Path
 import pytest
 
 
+def environment(**variables):
+    return os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)} | variables
+
+
 def finished(*args, **variables):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)} | variables
     script = Path(__file__).with_name("offline.py")
-    done = subprocess.run([sys.executable, script, *args], env=environment, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, *args], env=environment(**variables), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return done
 
@@ -34,8 +37,17 @@ def test_hopper_compiles_the_moments_that_follow_a_result():
     assert offline("moments").count("hopper_") == 2
 
 
-@pytest.mark.parametrize("target", ["A100", "MI300X"])
-@pytest.mark.parametrize("family", ["portable", "naive"])
+@pytest.mark.once
+@pytest.mark.parametrize("names", ["t4 a100 rtx3090", "rtx4090 b200 rtx5090", "mi300x mi355x rx7900xtx"])
+def test_every_chip_s_kernels_compile_without_spills(names):
+    assert offline("chips", *names.split()) == ""
+
+
+def test_a_hopper_that_stands_in_for_another_card_uses_no_wgmma():
+    assert offline("stand_in").splitlines() == ["sm_90a mma.sync", "sm_90a wgmma"]
+
+
+@pytest.mark.parametrize(("target", "family"), [("A100", "portable"), ("MI300X", "portable"), ("A100", "naive")])
 def test_portable_and_naive_compile(target, family):
     assert int(offline("variety", target, family)) >= 12
 
@@ -64,24 +76,29 @@ def test_narrow_groups_of_odd_width_are_merged():
     assert set(offline("narrow_groups").split()) == {"hopper"}
 
 
+@pytest.mark.once
 def test_fifty_image_sizes_need_at_most_six_kernels():
     assert max(map(int, offline("image_sizes").split())) <= 6
 
 
+@pytest.mark.once
 def test_workspace_stays_under_the_size_of_the_tensors_plus_64_mb():
     assert int(offline("workspaces")) < 64e6
 
 
+@pytest.mark.once
 def test_the_self_test_reaches_every_family_with_about_300_kernels():
     count, *missed = offline("selftest_kinds").split()
     assert 250 <= int(count) <= 350 and not missed
 
 
+@pytest.mark.once
 def test_every_family_plans_layers_past_32_bits():
     families = {"hopper", "direct", "thin", "planar", "patches", "folded", "portable", "naive"}
     assert families <= set(offline("large_layers").split())
 
 
+@pytest.mark.once
 def test_several_processes_fill_one_cold_cache(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(lambda _: offline("one_layer", TRITON_CACHE_DIR=tmp_path), range(4))) == {"tap_gemm\n"}

@@ -150,7 +150,7 @@ def run_suite(
         from ..problem.dtypes import resolve_precision
         from .bench import hold_all
         from .jobs import job_for
-        from .machine import choose_device
+        from .machine import choose_device, summary
         from .suites import SUITES, Entry
 
         where = choose_device(device)
@@ -168,6 +168,7 @@ def run_suite(
             typer.echo(report.json())
         elif report.held:
             report.print()
+            typer.echo(summary(where, report.outcome))
         if csv:
             report.write_csv(csv)
         if plot and report.held:

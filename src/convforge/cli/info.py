@@ -1,6 +1,5 @@
 """`convforge info`: the device, the versions, the kernels that can run, and the caches."""
 
-import importlib.metadata
 import platform
 
 import torch
@@ -9,11 +8,7 @@ import typer
 from .. import __version__, kernels
 from ..planning import store
 from ..runtime.device import Device, describe
-from .machine import device_name
-
-
-def _version(package: str) -> str:
-    return next((found.version for found in importlib.metadata.distributions(name=package)), "not installed")
+from .machine import chip_facts, device_name, version
 
 
 def _compiled_kernels(device: Device) -> str:
@@ -27,10 +22,9 @@ def _compiled_kernels(device: Device) -> str:
 def show(device: torch.device) -> None:
     found, facts = describe(device), {"Device": device_name(device)}
     if device.type == "cuda":
-        arch, memory = f"sm_{found.arch}" if found.backend == "cuda" else found.arch, torch.cuda.mem_get_info(device)[1]
-        facts["Device"] += f", {arch}, {found.processors} processors, {memory / 2**30:.0f} GiB"
+        facts["Device"] += f", {chip_facts(found)}, {torch.cuda.mem_get_info(device)[1] / 2**30:.0f} GiB"
     facts |= {"convforge": f"{__version__}, kernels of version {kernels.VERSION}", "Python": platform.python_version()}
-    facts |= {"PyTorch": torch.__version__, "Triton": _version("triton")}
+    facts |= {"PyTorch": torch.__version__, "Triton": version("triton")}
     facts["Kernel families"] = ", ".join(kernels.usable(found))
     facts["Switched off"] = "; ".join(kernels.switched_off(found)) or "nothing"
     entries = [path.stem == str(kernels.VERSION) for path in store.shelf(found).glob("*/*.json")]

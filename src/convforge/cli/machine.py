@@ -1,8 +1,13 @@
 """The device that a command runs on."""
 
+import importlib.metadata
 import os
+import platform
 
 import torch
+
+from .. import __version__
+from ..runtime.device import Device, describe
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -16,7 +21,27 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def device_name(device: torch.device) -> str:
-    return f"the GPU ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "the CPU"
+    if device.type != "cuda":
+        return "the CPU"
+    return f"the GPU ({describe(device).name or torch.cuda.get_device_name(device)})"
+
+
+def version(package: str) -> str:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), "not installed")
+
+
+def chip_facts(chip: Device) -> str:
+    arch = f"sm_{chip.arch}" if chip.backend == "cuda" else chip.arch
+    return f"{arch}, {chip.processors} processors, {chip.shared_bytes >> 10} KiB shared"
+
+
+def summary(device: torch.device, outcome: str) -> str:
+    """All that we need to know of a run on somebody else's card."""
+    chip = f", {chip_facts(describe(device))}" if device.type == "cuda" else ""
+    software = f"convforge {__version__}, PyTorch {torch.__version__}, Triton {version('triton')}"
+    system = f"Python {platform.python_version()}, {platform.system()}"
+    lines = (f"{software}, {system}", f"On {device_name(device)}{chip}", outcome)
+    return "\n  ".join(("To report this run, send these lines:", *lines))
 
 
 def require_memory(needed: int, device: torch.device) -> None:

@@ -101,6 +101,15 @@ class Report:
         limits = f"{self.ceilings.flops / 1e12:.3g} TFLOP/s and {self.ceilings.bytes / 1e9:,.0f} GB/s"
         console.print(f"On {self.device}, whose floor is set by {limits}.")
 
+    @property
+    def outcome(self) -> str:
+        """In one line: the means, the worst three cases, and how many were wrong."""
+        means = ", ".join(f"{name} {mean:.2f}" for name, mean in _summary(self.held)["speedups"].items())
+        slowest = sorted(self.held, key=lambda outcome: min(outcome.speedups.values()))[:3]
+        worst = "; ".join(f"{each.name} {each.variant} {min(each.speedups.values()):.2f}" for each in slowest)
+        wrong = sum(outcome.wrong for outcome in self.outcomes)
+        return f"{len(self.held):,} cases timed and {wrong:,} wrong. Speed-up: {means}. Worst: {worst}."
+
     def write_csv(self, path: Path) -> None:
         rows = [
             {name: _text(getattr(outcome, name) or "") for name in ("family", "name", "variant", "error")}

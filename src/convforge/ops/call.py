@@ -39,7 +39,7 @@ class Call:
     """Its slots hold the request's tensors, `constants`, the results, and then the scalars."""
 
     problem: Problem
-    program: Program | None  # None if there is nothing to compute, or the tensors are meta
+    program: Program | None  # None if there is nothing to compute, or the tensors are meta and there is no target
     device: torch.device
     outputs: tuple[Output, ...]
     constants: list[torch.Tensor]
@@ -61,6 +61,10 @@ class Call:
         """Whether it runs kernels for one bare result."""
         return len(self.outputs) == 1 and not self.function.trace.is_tuple and self.program is not None
 
+    @functools.cached_property
+    def _has_data(self) -> bool:
+        return self.device.type != "meta"
+
     @property
     def launcher(self) -> Launcher:
         """Compiles the program. It holds only what a launch needs, so very many may be kept."""
@@ -69,7 +73,7 @@ class Call:
         return functools.partial(_launch, runner, self.device, self.outputs, size, numbers, bits)
 
     def launch(self, tensors: list[torch.Tensor], outs: Sequence[torch.Tensor | None] = ()) -> list[torch.Tensor]:
-        if (program := self.program) is not None:
+        if (program := self.program) is not None and self._has_data:
             size = program.workspace_bytes
             return _launch(program.runner, self.device, self.outputs, size, self.numbers, self.bits, tensors, outs)
         results = _results(allocator(self.device), self.outputs, outs)

@@ -18,6 +18,7 @@ from ..problem.layout import Layout
 from ..problem.outputs import Member
 from ..problem.strided import VECTOR_BYTES, Strided, dense_strides
 from ..runtime.device import describe as describe_device
+from ..runtime.device import target
 from ..runtime.launchers import scalar_bits
 from ..signatures import Request
 from . import overlap
@@ -179,14 +180,15 @@ class Describer:
         if isinstance(problem, ConvProblem) and problem.batch == 0:  # dw is the epilogue of zeros
             zeros = replace(problem.epilogue, expression=problem.epilogue.expression.at_zero())
             work, kernel = ElementwiseProblem(problem.sizes, zeros, problem.results), None
-        idle = self.device.type == "meta" or 0 in problem.sizes
-        program = None if idle else program_for(work, describe_device(self.device), kernel)
+        meta = self.device.type == "meta"
+        device = None if 0 in problem.sizes else target() if meta else describe_device(self.device)
+        program = None if device is None else program_for(work, device, kernel)
         constants = self.tensors[len(self.gathered.tensors) :]
         numbers = tuple(value for _, value in self.scalars)
         bits = tuple(scalar_bits(*pair) for pair in self.scalars)
         options = copy.deepcopy(self.request.options)  # the caller may change a list
         call = Call(problem, program, self.device, tuple(self.outputs), constants, numbers, bits, options, *rest)
-        return call, self.reusable
+        return call, self.reusable and not meta  # the target may change
 
 
 def _require_plain(tensor: torch.Tensor) -> None:

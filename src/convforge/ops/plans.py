@@ -27,7 +27,7 @@ class Plan:
 
     @property
     def kernel(self) -> str | None:
-        """The chosen candidate; None for meta tensors, or where there is nothing to compute."""
+        """The chosen candidate; None where there is nothing to compute, or for meta tensors with no target."""
         return self._call.program.kernel if self._call.program else None
 
     @property

@@ -141,7 +141,8 @@ def _compiled_in(arg: Any) -> Hashable:
 
 def identity(launch: Launch, device: Device) -> Hashable:
     """Equal for launches that share a binary."""
-    return launch.kernel, _compiled_in(launch.args), device.backend, device.arch, *sorted(launch.options.items())
+    chip = device.backend, device.arch, device.runs_on
+    return launch.kernel, _compiled_in(launch.args), *chip, *sorted(launch.options.items())
 
 
 @contextlib.contextmanager
@@ -175,6 +176,19 @@ def _uncollected() -> Iterator[None]:
             gc.enable()
 
 
+@contextlib.contextmanager
+def _instructions_of(device: Device) -> Iterator[None]:
+    """A Hopper GPU that stands in for a card without wgmma uses mma.sync. Only a variable tells Triton so."""
+    if device.runs_on != 90 or device.hopper or "DISABLE_MMA_V3" in os.environ:
+        yield
+        return
+    os.environ["DISABLE_MMA_V3"] = "1"
+    try:
+        yield
+    finally:
+        del os.environ["DISABLE_MMA_V3"]
+
+
 def despite_the_cache(make: Callable[[], Made]) -> Made:
     """Triton builds everything in its cache folder, which may be read-only, full or damaged."""
     try:
@@ -188,9 +202,9 @@ def despite_the_cache(make: Callable[[], Made]) -> Made:
 
 
 def _compile(source: ASTSource, launch: Launch, device: Device) -> CompiledKernel:
-    target = GPUTarget(device.backend, device.arch, device.warp_size)
+    target = GPUTarget(device.backend, device.runs_on or device.arch, device.warp_size)
     options = {"enable_fp_fusion": True, **launch.options}  # Triton 3.10 turns FMA off by default
-    with _whole_tuples(), _uncollected(), triton.knobs.compilation.scope():
+    with _whole_tuples(), _uncollected(), _instructions_of(device), triton.knobs.compilation.scope():
         # Line numbers cost a tenth of a compile, and only profilers read them.
         triton.knobs.compilation.disable_line_info = os.environ.get("TRITON_DISABLE_LINE_INFO") != "0"
         return triton.compile(source, target, options)

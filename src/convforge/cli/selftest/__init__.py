@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import track
 
 from ...runtime.device import Device, describe
-from ..machine import device_name
+from ..machine import device_name, summary
 from .cases import KINDS, case, kind_of
 from .trial import try_case
 
@@ -58,7 +58,8 @@ def selftest(seed: int, numbers: Sequence[int], device: torch.device, guard: int
     if found.backend in ("cuda", "hip"):
         typer.echo(f"They use {compile_kinds(seed, numbers, found, shards)} kernels.")
     families: collections.Counter[str] = collections.Counter()
-    failed, console = 0, Console(stderr=True)
+    failed: list[int] = []
+    console = Console(stderr=True)
     for number in track(numbers, "", console=console, transient=True, disable=not console.is_terminal):
         sample, kernel = case(seed, number, found)
         title = f"--seed {seed} --case {number}: {kernel} on {sample}"
@@ -67,10 +68,11 @@ def selftest(seed: int, numbers: Sequence[int], device: torch.device, guard: int
             with _watched(title), np.errstate(all="ignore"):  # the interpreter computes in NumPy
                 try_case(sample, kernel, device, guard)
         except AssertionError as error:
-            failed += 1
+            failed.append(number)
             typer.echo(f"FAILED {title}\n  {error}")
         except RuntimeError as error:  # after a fault on the GPU, nothing more can run there
             raise AssertionError(f"{title}\n  {error}") from error
     counts = ", ".join(f"{family} {count}" for family, count in sorted(families.items()))
-    typer.echo(f"{len(numbers) - failed:,} cases passed and {failed:,} failed ({counts}).")
+    outcome = f"Of seed {seed}, {len(numbers) - len(failed):,} cases passed and {len(failed):,} failed ({counts})."
+    typer.echo(summary(device, outcome + f" The first to fail: {', '.join(map(str, failed[:20]))}." * bool(failed)))
     return not failed

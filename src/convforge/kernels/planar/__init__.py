@@ -80,9 +80,9 @@ def _side(length: int) -> int:
     return min(max(next_power_of_2(length), 32), 128)
 
 
-def _tiles(problem: ConvProblem, gathers: bool) -> list[tuple[int, ...]]:
+def _tiles(problem: ConvProblem, device: Device, gathers: bool) -> list[tuple[int, ...]]:
     """The likely best first."""
-    step = 128 // max(problem.dtype.itemsize, 2)
+    step = (64 if device.is_rdna else 128) // max(problem.dtype.itemsize, 2)
     if problem.direction is Direction.BACKWARD_WEIGHT:
         m, n = map(_side, problem.sizes[1:3])
         tiles = [(min(m, 64), min(n, 64), step), (m, n, step)]
@@ -101,7 +101,7 @@ def _is_small(problem: ConvProblem, tile: tuple[int, ...], device: Device) -> bo
 
 def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     weight = problem.direction is Direction.BACKWARD_WEIGHT
-    if not is_pointwise(problem) or problem.dtype.itemsize > (4 if products.uses_tf32(problem, device) else 2):
+    if not is_pointwise(problem) or products.on_fma_units(problem, device):
         return [Refusal("planar", "it is for 1x1 filters at stride 1 without padding, on tensor cores")]
     flat = flattened(problem)
     images = () if flat is None else (flat.a.tensor, flat.b.tensor)[: 1 + weight]
@@ -119,7 +119,7 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
         elements = problem.depth * cdiv(others, 128) + others * (cdiv(problem.depth, 128) if weight else 1)
         seconds = max(seconds, problem.groups * elements * _SECONDS_PER_ELEMENT)
     rate = seconds / device.processors
-    tiles = _tiles(flat, vector < _LEAST_VECTOR)
+    tiles = _tiles(flat, device, vector < _LEAST_VECTOR)
     if _is_small(flat, tiles[0], device):
         tiles.sort(key=math.prod)
     named = {f"planar_{'x'.join(map(str, tile))}": tile for tile in tiles}

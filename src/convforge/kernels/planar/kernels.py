@@ -22,7 +22,7 @@ def planar_taps(
     N: tl.constexpr,
     K: tl.constexpr,
     ACCUMULATOR: tl.constexpr,
-    TF32: tl.constexpr,
+    FACTORS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Forward and backward data: [channels of the result] x [pixels of one image]."""
@@ -34,7 +34,7 @@ def planar_taps(
         across, down = first + tl.arange(0, K)[None, :], first + tl.arange(0, K)[:, None]
         left = read_factor(b, (group, rows, across, tl.cast(0, tl.int32)), (True, rows < width, across < depth, True))
         right = read_factor(a, (group, image, down, pixels), (True, True, down < depth, pixels < area))
-        total = multiply(left, right, total, TF32)
+        total = multiply(left, right, total, FACTORS)
     inside = (True, True, rows < width, pixels < area)
     finish(epilogue, targets, (total,), (group, image, rows, pixels), inside, (group, image, row_tile, pixel_tile))
 
@@ -55,7 +55,7 @@ def planar_weight(
     N: tl.constexpr,
     K: tl.constexpr,
     ACCUMULATOR: tl.constexpr,
-    TF32: tl.constexpr,
+    FACTORS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Backward weight: [channels of dy] x [channels of x]. An image takes `steps`."""
@@ -69,6 +69,6 @@ def planar_weight(
         across, down = piece * K + tl.arange(0, K)[None, :], piece * K + tl.arange(0, K)[:, None]
         left = read_factor(dy, (group, image, rows, across), (True, True, rows < filters, across < area))
         right = read_factor(x, (group, image, columns, down), (True, True, columns < channels, down < area))
-        total = multiply(left, right, total, TF32)
+        total = multiply(left, right, total, FACTORS)
     index = (part * counts[1].value + group, rows, columns, tl.cast(0, tl.int32))
     finish(epilogue, targets, (total,), index, (True, rows < filters, columns < channels, True), index)

@@ -52,16 +52,20 @@ TAP_SHAPES = (
 WEIGHT_SHAPES = (Shape(128, 128, 8, 0), Shape(64, 64, 4, 0), Shape(32, 32, 4, 0), Shape(16, 32, 2, 0))
 
 
-def _on_fma_units(problem: ConvProblem, device: Device) -> bool:
-    return problem.dtype == torch.float64 or (
-        problem.dtype == torch.float32 and not products.uses_tf32(problem, device)
-    )
+def _largest_tile(problem: ConvProblem, device: Device) -> int:
+    """Elements of the largest whose main loop keeps to its registers."""
+    if not products.on_fma_units(problem, device):
+        return 128 * (64 if device.is_rdna else 128)
+    if device.is_rdna or (problem.dtype == torch.float64 and device.backend == "cuda" and device.arch not in (80, 90)):
+        return 32 * 32
+    return 128 * (64 if device.has_tensor_cores else 32)
 
 
 def _step(problem: ConvProblem, device: Device) -> int:
     """Length of the sum in one `tl.dot`."""
-    least = 32 if problem.dtype == torch.int8 else 16
-    most = 16 if _on_fma_units(problem, device) else 32 if problem.dtype == torch.float32 else 64
+    least = 32 if problem.dtype == torch.int8 and device.has_tensor_cores else 16
+    short = problem.dtype == torch.float32 or device.is_rdna
+    most = 16 if products.on_fma_units(problem, device) else 32 if short else 64
     if problem.direction is Direction.BACKWARD_WEIGHT:
         return most
     step = min(max(next_power_of_2(problem.depth), least), most)
@@ -102,7 +106,8 @@ def _launch(recipe: Recipe, problem: ConvProblem, shape: Shape, kernel: object, 
     args = (*args, *map(tl.constexpr, (shape.m, shape.n, step)), *products.constants(problem, device))
     stage_bytes = (shape.m + shape.n) * step * max(problem.dtype.itemsize, 2)
     stages = products.stages(problem, device, stage_bytes)
-    recipe.steps.append(Launch(shape.name, kernel, programs, args, {"num_warps": shape.warps, "num_stages": stages}))
+    warps = shape.warps * (2 if device.is_rdna and problem.dtype == torch.float64 else 1)  # or it would spill
+    recipe.steps.append(Launch(shape.name, kernel, programs, args, {"num_warps": warps, "num_stages": stages}))
 
 
 def _build_taps(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
@@ -153,10 +158,11 @@ def _build_weight(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
 
 
 def _offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
-    if _on_fma_units(problem, device) and shape.m * shape.n > 128 * 64:
-        return Refusal(shape.name, "outside the tensor cores, a tile this large spills registers")
+    if shape.m * shape.n > _largest_tile(problem, device):
+        return Refusal(shape.name, "in this type and on this GPU, a tile so large spills registers")
     size = problem.dtype.itemsize
-    speed = _IEEE_MULTIPLY_ADDS_PER_SECOND if _on_fma_units(problem, device) else _MULTIPLY_ADDS_PER_SECOND[size]
+    on_fma_units = products.on_fma_units(problem, device)
+    speed = _IEEE_MULTIPLY_ADDS_PER_SECOND if on_fma_units else _MULTIPLY_ADDS_PER_SECOND[size]
     per_term = shape.m * shape.n / speed + (shape.m + shape.n) * size / _LOAD_BYTES_PER_SECOND
     if problem.direction is Direction.BACKWARD_WEIGHT:
         groups, rows, columns = _weight_tiles(problem, shape)

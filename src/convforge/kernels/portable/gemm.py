@@ -24,7 +24,7 @@ def tap_gemm(
     N: tl.constexpr,
     K: tl.constexpr,
     ACCUMULATOR: tl.constexpr,
-    TF32: tl.constexpr,
+    FACTORS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Forward and backward data: [pixels] x [channels of the result], summed over taps and channels."""
@@ -50,7 +50,7 @@ def tap_gemm(
             at = tile.spans[i].source + taps[i] * schedule.axes[i].move.value + offsets[i] * schedule.axes[i].step
             a_index, a_inside = a_index + (at,), a_inside + ((at >= 0) & (at < schedule.axes[i].source),)
             b_index, b_inside = b_index + (tile.spans[i].tap + taps[i] * schedule.axes[i].tap_step,), b_inside + (True,)
-        total = multiply(read_factor(a, a_index, a_inside), read_factor(b, b_index, b_inside), total, TF32)
+        total = multiply(read_factor(a, a_index, a_inside), read_factor(b, b_index, b_inside), total, FACTORS)
 
         carry, turned = 1, ()
         for i in tl.static_range(len(offsets) - 1, -1, -1):
@@ -80,7 +80,7 @@ def weight_gemm(
     N: tl.constexpr,
     K: tl.constexpr,
     ACCUMULATOR: tl.constexpr,
-    TF32: tl.constexpr,
+    FACTORS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Backward weight: [channels of dy] x [taps and channels of x], summed over one slice of the pixels."""
@@ -111,7 +111,7 @@ def weight_gemm(
             x_inside = x_inside + ((pixel < axes[i].length) & (at >= 0) & (at < axes[i].source),)
             dy_index, dy_inside = dy_index + (pixel,), dy_inside + (pixel < axes[i].length,)
         left = tl.trans(read_factor(dy, dy_index, dy_inside))
-        total = multiply(left, read_factor(x, x_index, x_inside), total, TF32)
+        total = multiply(left, read_factor(x, x_index, x_inside), total, FACTORS)
 
     down = row_tile * M + tl.arange(0, M)[:, None]
     index = (part * counts[1].value + group, down, channel) + taps

@@ -16,7 +16,7 @@ from .kernels import Fold, thin_taps, thin_weight
 
 _MAX_DEPTH = 7
 _MAX_TERMS = 512
-_MAX_ACCUMULATORS = 64 * 160  # in backward weight, where one program holds every term
+_MAX_ACCUMULATORS = 64 * 160  # in backward weight, where one program holds every term. mma.sync leaves room for fewer
 _STEP = 32  # terms
 _MAX_UNROLL = 6
 _SECONDS_PER_TERM = 6e-11  # gathered on one processor
@@ -126,9 +126,12 @@ def _fault(problem: ConvProblem) -> str | None:
 def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     if fault := _fault(problem):
         return [Refusal("thin", fault)]
+    if not device.has_tensor_cores:
+        return [Refusal("thin", "without tensor cores, its tiles spill registers")]
     terms, width = cdiv(_fold(problem).terms, _STEP) * _STEP, min(max(next_power_of_2(_width(problem)), 16), 128)
     weight, wide_type = problem.direction is Direction.BACKWARD_WEIGHT, problem.dtype.itemsize > 2
-    while width > 16 and ((weight and width * terms > _MAX_ACCUMULATORS) or (wide_type and width > 64)):
+    most = _MAX_ACCUMULATORS // (1 if device.hopper or device.warp_size > 32 else 4 if device.is_rdna else 2)
+    while width > 16 and ((weight and width * terms > most) or (wide_type and width > 64)):
         width //= 2
     rate = problem.groups * cdiv(_width(problem), width) * (terms + width) * _SECONDS_PER_TERM / device.processors
     if problem.groups > 1 and problem.a.tensor.strides[0] < problem.a.tensor.strides[-1]:

@@ -71,7 +71,7 @@ def thin_taps(
     K: tl.constexpr,
     UNROLL: tl.constexpr,
     ACCUMULATOR: tl.constexpr,
-    TF32: tl.constexpr,
+    FACTORS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Forward, and backward data at stride 1."""
@@ -87,7 +87,7 @@ def thin_taps(
         exists = (True, columns < width, down < fold.terms)
         for _ in tl.static_range(len(taps)):
             exists += (True,)
-        total = multiply(left, read_factor(b, (tile.group, columns, channel) + taps, exists), total, TF32)
+        total = multiply(left, read_factor(b, (tile.group, columns, channel) + taps, exists), total, FACTORS)
     finish(epilogue, targets, (total,), index, inside, numbers)
 
 
@@ -125,7 +125,7 @@ def thin_weight(
     K: tl.constexpr,
     SWAPPED: tl.constexpr,
     ACCUMULATOR: tl.constexpr,
-    TF32: tl.constexpr,
+    FACTORS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Backward weight: [channels of the wide operand] x [all terms]. The thin one is x, or dy if `SWAPPED`."""
@@ -141,7 +141,7 @@ def thin_weight(
         left, grown = tl.trans(_read_wide(wide, axes, group, pixel, across, width)), ()
         for i in tl.static_range(len(totals)):
             right = _gather(thin, axes, group, pixel, tl.arange(0, N)[None, :] + i * N, fold)[0]
-            grown += (multiply(left, right, totals[i], TF32),)
+            grown += (multiply(left, right, totals[i], FACTORS),)
         totals = grown
 
     for i in tl.static_range(len(totals)):
