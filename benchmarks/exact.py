@@ -15,10 +15,10 @@ from precompile import accepted, on_h100, precompile
 
 from convforge import reference
 from convforge.cases import DIRECTIONS, POOLS, Case
-from convforge.cli.layers import Layer
 from convforge.cli.options import parse_shard
-from convforge.cli.pools import Pool
-from convforge.cli.reading.table import as_pool
+from convforge.reading.table import as_pool
+from convforge.workloads.layers import Layer
+from convforge.workloads.pools import Pool
 
 
 def read(file: Path, dtype: str, pooling: bool) -> Iterator[Case]:

@@ -15,8 +15,8 @@ import typer
 
 import convforge as cf
 from convforge.cases import DEFAULT_LIST, DIRECTIONS
-from convforge.cli.layers import Layer
-from convforge.cli.reading.listing import read_cases
+from convforge.reading.listing import read_cases
+from convforge.workloads.layers import Layer
 
 
 def _seconds(call: Callable[[], object]) -> float:

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 
 import convforge as cf
-from convforge.cli.layers import random_tensor
 from convforge.runtime.compiler import compiled_count
+from convforge.workloads.layers import random_tensor
 
 
 def last(*shape: int) -> torch.Tensor:

@@ -10,15 +10,15 @@ from pathlib import Path
 
 from convforge import Plan
 from convforge.cases import DEFAULT_LIST, DIRECTIONS, POOL_LIST
-from convforge.cli.epilogues import FUSED, QUANTIZED, Epilogue
-from convforge.cli.layers import Layer
-from convforge.cli.pools import Pool
-from convforge.cli.reading.listing import read_cases
 from convforge.cli.selftest import compile_kinds
-from convforge.cli.selftest.cases import KINDS
 from convforge.planning.program import Program, program_for
+from convforge.reading.listing import read_cases
 from convforge.runtime import workers
 from convforge.runtime.device import H100
+from convforge.sampling.kinds import KINDS
+from convforge.workloads.epilogues import FUSED, QUANTIZED, Epilogue
+from convforge.workloads.layers import Layer
+from convforge.workloads.pools import Pool
 
 
 def on_h100(plan: Plan, kernel: str | None = None) -> Program:

@@ -12,9 +12,9 @@ import typer
 from precompile import accepted, on_h100, precompile
 
 from convforge.cases import DIRECTIONS, POOL_LIST
-from convforge.cli.pools import Pool
-from convforge.cli.reading.listing import read_cases
+from convforge.reading.listing import read_cases
 from convforge.runtime.timing import Timed, seconds
+from convforge.workloads.pools import Pool
 
 
 def time_candidates(pool: Pool, names: list[str]) -> dict[str, float]:

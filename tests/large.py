@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 
 import convforge as cf
-from convforge.cli.layers import random_tensor
 from convforge.planning.program import program_for
+from convforge.workloads.layers import random_tensor
 
 
 class Layer(NamedTuple):

@@ -23,17 +23,17 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 import convforge as cf
 from convforge.cases import DIRECTIONS, NORMS, unwindowed
-from convforge.cli.norms import Norm
-from convforge.cli.selftest.cases import KINDS, kind_of
-from convforge.cli.selftest.convolutions import CALLS
-from convforge.cli.selftest.pools import CALLS as POOL_CALLS
-from convforge.fusion.script import Script
+from convforge.fusion.script import SerializedFusion
 from convforge.kernels import switched_off, usable
 from convforge.nn.eager import pools as eager_pools
 from convforge.ops.lookup import look_up
 from convforge.planning.program import program_for
 from convforge.runtime import compiler, cuda, shipping, workers
 from convforge.runtime import device as devices
+from convforge.sampling.convolutions import CALLS
+from convforge.sampling.kinds import KINDS, kind_of
+from convforge.sampling.pools import CALLS as POOL_CALLS
+from convforge.workloads.norms import Norm
 
 # What a masked load leaves in a register, where its sign has spread over the neighbouring elements.
 SMEARED_FILLER = re.compile(r"mov\.u(16|32) %\w+, 0xffffffff[0-9a-f]{8};")
@@ -133,7 +133,7 @@ def variety(target, family):
 
 def moments():
     """A result that leaves through TMA, and then its moments, as the back end asks for them."""
-    script = Script(0, (("add.Tensor", torch.float32, ((0,), 1.0), ()),), ((0, None), (1, (0, 2, 3))), (1,))
+    script = SerializedFusion(0, (("add.Tensor", torch.float32, ((0,), 1.0), ()),), ((0, None), (1, (0, 2, 3))), (1,))
     first = [torch.empty(shape, dtype=torch.float16, device="meta") for shape in ((4, 64, 12, 12), (64, 64, 1, 1))]
     for family, factors in (("hopper", (last(4, 64, 12, 12), last(64, 64, 3, 3))), ("swapped", first)):
         plan = cf.plan(cf.conv, *factors, epilogue=script, out_dtype=torch.float16)

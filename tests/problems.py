@@ -3,9 +3,9 @@
 import random
 
 import convforge as cf
-from convforge.cli.selftest import convolutions, fusions, pools
-from convforge.cli.selftest.convolutions import CALLS
-from convforge.cli.selftest.samples import Dice
+from convforge.sampling import convolutions, fusions, pools
+from convforge.sampling.convolutions import CALLS
+from convforge.sampling.samples import Dice
 
 
 def draw(seed, *args, **kwargs):

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from problems import assert_exact, draw
 
 import convforge as cf
-from convforge.cli.selftest.convolutions import CALLS
-from convforge.cli.selftest.samples import integers, last
+from convforge.sampling.convolutions import CALLS
+from convforge.sampling.samples import integers, last
 
 
 @pytest.mark.parametrize("seed", range(48))

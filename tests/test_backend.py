@@ -13,7 +13,7 @@ from graphs import folded
 from torch import nn
 
 import convforge as cf
-from convforge.cli.selftest.samples import last
+from convforge.sampling.samples import last
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 

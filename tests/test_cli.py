@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from convforge.cases import POOL_LIST
-from convforge.cli.reading.listing import read_cases
 from convforge.kernels import cpu as cpu_family
+from convforge.reading.listing import read_cases
 
 HEADER = "family,name,dtype,n,c,k,groups,input,filter,stride,dilation,pad_left,pad_right\n"
 LIST = HEADER + "[red]é,a,fp16,2,4,6,2,9x9,3x3,2x2,1x1,1x1,1x1\ncausal,b,fp32,2,4,4,4,20,4,1,1,3,0\n"

@@ -14,9 +14,9 @@ from problems import assert_exact
 from torch.utils import _python_dispatch
 
 import convforge as cf
-from convforge.cli.selftest.samples import integers, last
 from convforge.ops import lookup
 from convforge.planning.program import program_for
+from convforge.sampling.samples import integers, last
 
 
 @pytest.fixture

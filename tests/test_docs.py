@@ -11,9 +11,9 @@ from problems import assert_exact, hooks
 from torch._dynamo.backends import registry
 
 import convforge as cf
-from convforge.cli.selftest.samples import TYPES, Sample, integers
 from convforge.planning import survey
 from convforge.planning.program import program_for
+from convforge.sampling.samples import TYPES, Sample, integers
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

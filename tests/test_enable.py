@@ -12,11 +12,11 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import convforge as cf
-from convforge.cli.selftest.samples import last
 from convforge.nn import rule
 from convforge.nn.eager import routes
 from convforge.runtime import launchers
 from convforge.runtime.device import A100, H100, MI300X
+from convforge.sampling.samples import last
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 

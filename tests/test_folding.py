@@ -11,11 +11,11 @@ from problems import draw
 from torch import nn
 
 import convforge as cf
-from convforge.cli.selftest.convolutions import CALLS, one_tap, patches, plain_window
-from convforge.cli.selftest.samples import last
-from convforge.fusion.script import Script
+from convforge.fusion.script import SerializedFusion
 from convforge.kernels.common import sums
 from convforge.ops.traced import folding
+from convforge.sampling.convolutions import CALLS, one_tap, patches, plain_window
+from convforge.sampling.samples import last
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -41,7 +41,7 @@ def test_statistics_far_from_zero(norm, dtype, mean, spread, anywhere):
 def moments_of(axes):
     """The variance and mean of the value plus a thousand."""
     steps = (("add.Tensor", torch.float32, ((0,), 1000.0), ()),)
-    return {"epilogue": Script(0, steps, ((1, tuple(axes)),), (0,))}
+    return {"epilogue": SerializedFusion(0, steps, ((1, tuple(axes)),), (0,))}
 
 
 FAMILIES = {

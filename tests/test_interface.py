@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from problems import assert_exact
 
 import convforge as cf
-from convforge.cli.selftest.samples import integers, last
 from convforge.ops.call import Call
+from convforge.sampling.samples import integers, last
 
 X, W = torch.ones(2, 4, 8, 8), torch.ones(6, 4, 3, 3)
 

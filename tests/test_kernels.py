@@ -9,11 +9,11 @@ import torch
 from problems import accepted_by, assert_exact, draw, hooks, run_some_candidate
 
 import convforge as cf
-from convforge.cli.selftest.cases import HALO, WIDE
-from convforge.cli.selftest.convolutions import CALLS, long_stride, long_window, one_tap
-from convforge.cli.selftest.samples import Sample, integers, last, scattered
 from convforge.kernels.common import sums
 from convforge.problem.dtypes import FP8
+from convforge.sampling.convolutions import CALLS, long_stride, long_window, one_tap
+from convforge.sampling.kinds import HALO, WIDE
+from convforge.sampling.samples import Sample, integers, last, scattered
 
 HOPPER_TYPES = (torch.float16, torch.float16, torch.bfloat16, torch.bfloat16, torch.float32, torch.int8, *FP8)
 

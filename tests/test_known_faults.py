@@ -8,8 +8,8 @@ from large import Layer
 from problems import assert_exact
 
 import convforge as cf
-from convforge.cli.selftest.samples import last
-from convforge.cli.trial import compile_together
+from convforge.sampling.samples import last
+from convforge.workloads.trial import compile_together
 
 BACKWARD_DATA = {
     "stride beyond the filter, MIOpen#1495": Layer((256, 2048, 2, 2), 1024, 1, 2, dtype=torch.float32, last=False),

@@ -9,9 +9,9 @@ from large import BATCH, LAYERS, POOLS, Layer, families
 from problems import assert_exact
 
 import convforge as cf
-from convforge.cli.selftest.convolutions import CALLS
-from convforge.cli.selftest.samples import integers
 from convforge.runtime.device import describe
+from convforge.sampling.convolutions import CALLS
+from convforge.sampling.samples import integers
 
 SMALL = Layer((2, 4, 10, 9), 4, 3, 2, 1, dtype=torch.float32)
 MAX_WORKSPACE = 40e9  # fits beside the tensors; a family that is forced to pad one channel to eight may want 70 GB

@@ -8,7 +8,7 @@ import torch
 from problems import assert_exact
 
 import convforge as cf
-from convforge.cli.selftest.samples import integers
+from convforge.sampling.samples import integers
 
 
 def meta(*shape):

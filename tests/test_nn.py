@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import convforge as cf
-from convforge.cli.selftest.samples import integers, last
 from convforge.problem.window import PADDING_MODES
+from convforge.sampling.samples import integers, last
 
 KINDS = [f"{kind}{rank}d" for kind in ("Conv", "ConvTranspose", "MaxPool", "AvgPool") for rank in (1, 2, 3)]
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import convforge as cf
 from convforge.cases import NORM_LIST, NORMS
-from convforge.cli.selftest.samples import last
+from convforge.sampling.samples import last
 
 
 def channel_norm(x, weight=None, bias=None, center=True):

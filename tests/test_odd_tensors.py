@@ -7,7 +7,7 @@ from problems import assert_exact
 from torch.autograd import forward_ad
 
 import convforge as cf
-from convforge.cli.selftest.samples import integers, last
+from convforge.sampling.samples import integers, last
 
 
 class Wrapper(torch.Tensor):

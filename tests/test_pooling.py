@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from problems import assert_exact, draw_pool, hooks
 
 import convforge as cf
-from convforge.cli.selftest.pools import CALLS, data
-from convforge.cli.selftest.samples import last
+from convforge.sampling.pools import CALLS, data
+from convforge.sampling.samples import last
 
 
 def assert_agrees(problem, kernel, **more):

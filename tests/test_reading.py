@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from convforge.cases import DEFAULT_LIST
 from convforge.cli.options import parse_shard
-from convforge.cli.reading import ck, listing, miopen, miopen_flags
+from convforge.reading import ck, listing, miopen, miopen_flags
 
 HEADER = "family,name,dtype,n,c,k,groups,input,filter,stride,dilation,pad_left,pad_right\n"
 LIST = HEADER + "é,a,fp16,2,4,6,2,9x9,3x3,2x2,1x1,1x1,1x1\ncausal,b,fp32,2,4,4,4,20,4,1,1,3,0\n"

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from problems import draw
 
 import convforge as cf
-from convforge.cli.selftest.convolutions import CALLS
+from convforge.sampling.convolutions import CALLS
 
 
 def forward(x, w, bias=None, *, padding, padding_mode=None, precision=None, **options):

@@ -6,8 +6,8 @@ import pytest
 import torch
 from problems import accepted_by, assert_exact, draw, hooks, run_some_candidate
 
-from convforge.cli.selftest.convolutions import CALLS, long_stride, one_tap, patches, plain_window
-from convforge.cli.selftest.fusions import everything, residual
+from convforge.sampling.convolutions import CALLS, long_stride, one_tap, patches, plain_window
+from convforge.sampling.fusions import everything, residual
 
 POINTWISE = {"groups": (1,), "window": one_tap, "tiled": True}
 

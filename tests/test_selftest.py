@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from convforge.cli import selftest
-from convforge.cli.selftest.cases import KINDS, case
-from convforge.cli.selftest.samples import Sample, integers
-from convforge.cli.selftest.trial import try_case
 from convforge.planning.program import Program
 from convforge.runtime import launchers
 from convforge.runtime.device import describe
+from convforge.sampling.kinds import KINDS, case
+from convforge.sampling.samples import Sample, integers
+from convforge.sampling.trial import try_case
 
 
 @pytest.mark.parametrize("shard", range(3))

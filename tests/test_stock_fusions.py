@@ -6,7 +6,7 @@ from problems import assert_exact
 
 import convforge as cf
 from convforge import fusions
-from convforge.cli.selftest.samples import integers
+from convforge.sampling.samples import integers
 
 
 def stock_cases():

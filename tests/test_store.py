@@ -11,11 +11,11 @@ import torch
 from problems import assert_exact
 
 import convforge as cf
-from convforge.cli.selftest.samples import integers, last
 from convforge.ops import lookup
 from convforge.planning import store
 from convforge.planning.program import program_for
 from convforge.runtime.device import H100, describe
+from convforge.sampling.samples import integers, last
 
 LINE = "convfp16 -n 1 -c 8 -H 4 -W 4 -k 8 -y 1 -x 2 -F 1 -I NHWC -f NHWC -O NHWC"
 

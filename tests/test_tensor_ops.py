@@ -7,7 +7,7 @@ import torch
 from problems import assert_exact
 
 import convforge as cf
-from convforge.cli.selftest.samples import integers, last, scattered
+from convforge.sampling.samples import integers, last, scattered
 
 OPS = {"add": torch.add, "mul": torch.mul, "min": torch.minimum, "max": torch.maximum}
 

@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import convforge as cf
-from convforge.cli.selftest import pools
-from convforge.cli.selftest.convolutions import CALLS
-from convforge.cli.selftest.samples import integers, last
 from convforge.ops.traced.operators import CALL, FUSED
+from convforge.sampling import pools
+from convforge.sampling.convolutions import CALLS
+from convforge.sampling.samples import integers, last
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 

@@ -9,6 +9,8 @@ from typing import Annotated
 import typer
 
 from ..cases import DEFAULT_LIST, DIRECTIONS, DTYPES, NORM_LIST, NORMS, POOL_LIST, POOLS, TENSOR_OPS
+from ..reading import ck, miopen, miopen_flags
+from ..reading.table import as_pool, parse_case, parse_norm
 from .options import (
     FILE_HELP,
     Device,
@@ -23,8 +25,6 @@ from .options import (
     read_problems,
     require_writable,
 )
-from .reading import ck, miopen, miopen_flags
-from .reading.table import as_pool, parse_case, parse_norm
 
 app = typer.Typer(
     help="GPU convolution, pooling, normalization and tensor operations, with your own element-wise code fused in.",
@@ -85,8 +85,8 @@ def run_one(
             case = replace(case, op="tensor_op", operator=op, scales=(alpha1, alpha2, beta))
         case = as_pool(case, op) if op in POOLS else case
         directions = chosen("direction", direction, case.directions)
-        from .jobs import job_for
-        from .machine import choose_device
+        from ..workloads.jobs import job_for
+        from ..workloads.machine import choose_device
         from .run import run_jobs
 
         jobs = [job_for(case, each, precision) for each in directions]
@@ -142,16 +142,16 @@ def run_suite(
         require_writable(csv, file)
         require_writable(plot, file, csv)
         if plot:
-            from .plot import draw, require_format
+            from .bench.plot import draw, require_format
 
             require_format(plot)
         counts = read_problems(file or _LISTS.get(suite, DEFAULT_LIST), family, dtype)
         directions = chosen("direction", direction, DIRECTIONS)
         from ..problem.dtypes import resolve_precision
+        from ..workloads.jobs import job_for
+        from ..workloads.machine import choose_device, summary
         from .bench import hold_all
-        from .jobs import job_for
-        from .machine import choose_device, summary
-        from .suites import SUITES, Entry
+        from .bench.suites import SUITES, Entry
 
         where = choose_device(device)
         precision = resolve_precision(precision, where)  # now, since each contest changes the setting for its peer
@@ -187,7 +187,7 @@ def tune_problems(
     """Time every candidate, and store the winners for later calls."""
     with exit_codes():
         counts, directions = read_problems(file, family), chosen("direction", direction, DIRECTIONS)
-        from .machine import choose_device
+        from ..workloads.machine import choose_device
         from .tune import tune
 
         passed = tune(counts, directions, choose_device(device), precision)
@@ -204,8 +204,8 @@ def run_miopen(context: typer.Context) -> None:
             return
         command = miopen.parse(base, arguments)
         typer.echo(" ".join(("MIOpenDriver", base, *arguments)))
+        from ..workloads.machine import choose_device
         from .drivers.miopen import drive
-        from .machine import choose_device
 
         passed = drive(command, choose_device(None))
     raise typer.Exit(0 if passed else 1)
@@ -220,8 +220,8 @@ def run_ck(context: typer.Context) -> None:
             typer.echo(ck.USAGE)
             return
         command = ck.parse(op, arguments)
+        from ..workloads.machine import choose_device
         from .drivers.ck import drive
-        from .machine import choose_device
 
         passed = drive(command, choose_device(None))
     raise typer.Exit(0 if passed else 1)
@@ -239,7 +239,7 @@ def run_selftest(
     """Check random calls on every kernel family: no wrong value, no stray write, no hang, and the same bits twice."""
     with exit_codes():
         part, parts = parse_shard(shard)
-        from .machine import choose_device
+        from ..workloads.machine import choose_device
         from .selftest import in_shard, selftest
 
         if not (numbers := case or in_shard(cases, part, parts)):
@@ -252,7 +252,7 @@ def run_selftest(
 def show_info(device: Device = None) -> None:
     """Show the device, the versions, the kernel families that can run, and the caches."""
     with exit_codes():
+        from ..workloads.machine import choose_device
         from .info import show
-        from .machine import choose_device
 
         show(choose_device(device))

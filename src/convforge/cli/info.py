@@ -8,7 +8,7 @@ import typer
 from .. import __version__, kernels
 from ..planning import store
 from ..runtime.device import Device, describe
-from .machine import chip_facts, device_name, version
+from ..workloads.machine import chip_facts, device_name, version
 
 
 def _compiled_kernels(device: Device) -> str:

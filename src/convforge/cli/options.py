@@ -12,8 +12,8 @@ from typing import Annotated
 import typer
 
 from ..cases import DIRECTIONS, DTYPES
-from .reading import listing
-from .reading.words import one_of, shown
+from ..reading import listing
+from ..reading.words import one_of, shown
 
 FILE_HELP = "A CSV list, a saved usage, or a log with lines of MIOpenDriver or Composable Kernel. - is standard input."
 

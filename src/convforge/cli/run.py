@@ -6,9 +6,9 @@ import torch
 import typer
 
 from ..runtime.timing import Timed, seconds
-from .jobs import Job, require_runnable
-from .machine import device_name
-from .norms import Norm
+from ..workloads.jobs import Job, require_runnable
+from ..workloads.machine import device_name
+from ..workloads.norms import Norm
 
 
 def _run(job: Job, device: torch.device, kernel: str | None, verify: bool) -> bool:

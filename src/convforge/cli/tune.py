@@ -7,12 +7,12 @@ from ..cases import NORMS
 from ..planning import store
 from ..problem.conv import ConvProblem
 from ..problem.pool import PoolProblem
+from ..reading.listing import Counts
 from ..runtime import timing
 from ..runtime.device import describe
-from .jobs import job_for, require_runnable
-from .machine import device_name
-from .reading.listing import Counts
-from .trial import Trial, compile_together
+from ..workloads.jobs import job_for, require_runnable
+from ..workloads.machine import device_name
+from ..workloads.trial import Trial, compile_together
 
 _UNTUNED = ("tensor_op", *NORMS)
 

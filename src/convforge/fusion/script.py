@@ -9,7 +9,7 @@ from ..problem import dtypes
 from .capture import Fixed
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """An argument is a constant, or a tuple of one number: that input, or past the inputs that step's result."""
 
     op: str  # an ATen overload such as "add.Tensor", "to" or "tensor"
@@ -19,7 +19,7 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Script(Fixed):
+class SerializedFusion(Fixed):
     """Narrow floats are carried as fp32, and only "to" rounds to one."""
 
     operands: int  # inputs after the value

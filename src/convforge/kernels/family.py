@@ -17,7 +17,7 @@ _SCRATCH_ALIGNMENT = 256
 
 
 @dataclass
-class Recipe:
+class PlanBuilder:
     """Collects the steps of a plan and the scratch memory that they need."""
 
     device: Device
@@ -41,7 +41,7 @@ class Offer:
     """
 
     name: str
-    build: Callable[[Recipe], None]
+    build: Callable[[PlanBuilder], None]
     seconds: float | Callable[[], float]  # estimated, for this problem. Few are ever compared, so it may be put off
     rate: float  # estimated seconds for one window position, on a full GPU
     size_class: int = 0

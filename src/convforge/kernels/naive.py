@@ -20,7 +20,7 @@ from .common.access import Hook, await_inputs, finish, unravel
 from .common.emit import TRITON_TYPES
 from .common.sums import routed
 from .common.terms import Terms, add_terms, loops, terms
-from .family import Offer, Recipe, Refusal, cdiv
+from .family import Offer, PlanBuilder, Refusal, cdiv
 
 LANES = 256
 # Rough figures for one processor; they only need to rank this family against the others.
@@ -50,8 +50,8 @@ def naive_conv(
     finish(epilogue, targets, (total.to(ACCUMULATOR),), index, [lane < size for _ in index], index)
 
 
-def _build(recipe: Recipe, problem: ConvProblem) -> None:
-    device, size = recipe.device, math.prod(problem.sizes)
+def _build(builder: PlanBuilder, problem: ConvProblem) -> None:
+    device, size = builder.device, math.prod(problem.sizes)
     wide = size > 2**31 - LANES
     order = memory_order(problem.results[0].tensor.strides)
     # One lane adds a whole batch in sequence, which is too long a chain for fp32.
@@ -62,7 +62,7 @@ def _build(recipe: Recipe, problem: ConvProblem) -> None:
         LANES,
         device.overlaps_launches,
     )
-    with routed(recipe, problem.sizes, problem.results, vector_axis=None) as targets:
+    with routed(builder, problem.sizes, problem.results, vector_axis=None) as targets:
         args = (
             terms(problem, device),
             arguments.epilogue_hook(problem.epilogue, device, None),
@@ -72,7 +72,7 @@ def _build(recipe: Recipe, problem: ConvProblem) -> None:
             tuple(tl.constexpr(order.index(axis)) for axis in range(len(order))),
             *map(tl.constexpr, constants),
         )
-        recipe.steps.append(Launch("naive", naive_conv, cdiv(size, LANES), args, {"num_warps": 4}))
+        builder.steps.append(Launch("naive", naive_conv, cdiv(size, LANES), args, {"num_warps": 4}))
 
 
 def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
@@ -85,4 +85,4 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     if problem.direction is Direction.BACKWARD_WEIGHT:  # the sum is not split
         rate = max(rate, _LOOP_SECONDS)
     seconds = max(rate * problem.pixels, math.prod(spatial) * depth * _LOOP_SECONDS)
-    return [Offer("naive", lambda recipe: _build(recipe, problem), seconds, rate)]
+    return [Offer("naive", lambda builder: _build(builder, problem), seconds, rate)]

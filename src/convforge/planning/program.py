@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..kernels.family import SPARE_WORKSPACE, Offer, Recipe, Refusal
+from ..kernels.family import SPARE_WORKSPACE, Offer, PlanBuilder, Refusal
 from ..problem import Problem
 from ..runtime import launchers
 from ..runtime.device import Device
@@ -50,8 +50,8 @@ def _candidate(reply: Offer | Refusal) -> Candidate:
 
 
 def _built(offer: Offer, replies: Sequence[Offer | Refusal], device: Device) -> Program:
-    offer.build(recipe := Recipe(device))
-    return Program(offer.name, tuple(map(_candidate, replies)), tuple(recipe.steps), recipe.workspace_bytes, device)
+    offer.build(builder := PlanBuilder(device))
+    return Program(offer.name, tuple(map(_candidate, replies)), tuple(builder.steps), builder.workspace_bytes, device)
 
 
 @functools.lru_cache(maxsize=2048)

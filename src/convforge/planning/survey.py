@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from ..kernels import Family, families, inner_families
-from ..kernels.family import Offer, Recipe, Refusal
+from ..kernels.family import Offer, PlanBuilder, Refusal
 from ..problem import Problem
 from ..problem.conv import ConvProblem
 from ..runtime.device import Device
@@ -26,17 +26,17 @@ def _cheapest_by_name(replies: Iterable[Offer | Refusal], cost: str) -> list[Off
     return list(found.values())
 
 
-def _build(recipe: Recipe, rewrite: "Rewrite", family: Family, again: Sequence["Rewriter"], name: str) -> None:
-    """The inner problem is made anew, since its scratch tensors lie wherever this recipe has room."""
-    with rewrite.around(recipe) as inner:
-        replies = _replies(inner, recipe.device, (family,), again)
-        next(each for each in replies if isinstance(each, Offer) and each.name == name).build(recipe)
+def _build(builder: PlanBuilder, rewrite: "Rewrite", family: Family, again: Sequence["Rewriter"], name: str) -> None:
+    """The inner problem is made anew, since its scratch tensors lie wherever this plan has room."""
+    with rewrite.around(builder) as inner:
+        replies = _replies(inner, builder.device, (family,), again)
+        next(each for each in replies if isinstance(each, Offer) and each.name == name).build(builder)
 
 
 def _offers(
     rewrite: "Rewrite", problem: ConvProblem, device: Device, among: Sequence[Family], again: Sequence["Rewriter"]
 ) -> Iterator[Offer]:
-    with rewrite.around(Recipe(device)) as inner:
+    with rewrite.around(PlanBuilder(device)) as inner:
         able = [family for family in inner_families(inner, device) if family in among]
     for family in able:
         for offer in _replies(inner, device, (family,), again):

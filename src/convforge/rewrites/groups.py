@@ -11,7 +11,7 @@ from dataclasses import replace
 from ..kernels.common import elementwise
 from ..kernels.common.arguments import CHANNELS
 from ..kernels.common.filters import block_diagonal
-from ..kernels.family import Recipe, cdiv
+from ..kernels.family import PlanBuilder, cdiv
 from ..problem.conv import ConvProblem
 from ..problem.geometry import Direction
 from ..problem.strided import VECTOR_BYTES, Strided
@@ -61,18 +61,18 @@ def _apart(tensor: Strided, n: int) -> Strided:
 
 
 @contextmanager
-def merged(recipe: Recipe, problem: ConvProblem, n: int) -> Iterator[ConvProblem]:
+def merged(builder: PlanBuilder, problem: ConvProblem, n: int) -> Iterator[ConvProblem]:
     view = functools.partial(_merged, n=n)
     if problem.direction is not Direction.BACKWARD_WEIGHT:
         size = problem.dtype.itemsize
         step = (32 if n * problem.depth * size <= 32 else 64) // size
-        filters = block_diagonal(recipe, problem.b, n, _TAP_TILE, step)
+        filters = block_diagonal(builder, problem.b, n, _TAP_TILE, step)
         yield replace(
             seen_as(problem, view), a=problem.a.mapped(view), b=filters, blocks=(problem.depth, problem.columns)
         )
         return
     groups, rows, columns, *window = problem.sizes
-    total = recipe.scratch(
+    total = builder.scratch(
         sum_type(problem), (groups // n, n * rows, n * columns, *window), channels_last(len(problem.sizes))
     )
     yield replace(
@@ -83,7 +83,7 @@ def merged(recipe: Recipe, problem: ConvProblem, n: int) -> Iterator[ConvProblem
     )
     across, down, along, *taps = total.strides
     diagonal = replace(total, sizes=given.sizes, strides=(across, rows * down + columns * along, down, along, *taps))
-    elementwise.launch(recipe, finishing(given, diagonal), "repack")
+    elementwise.launch(builder, finishing(given, diagonal), "repack")
 
 
 def rewrites(problem: ConvProblem, device: Device) -> list[Rewrite]:

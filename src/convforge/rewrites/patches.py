@@ -14,7 +14,7 @@ import torch
 from ..kernels.common import elementwise
 from ..kernels.common.arguments import CHANNELS
 from ..kernels.common.staging import copy_into
-from ..kernels.family import Recipe, Refusal
+from ..kernels.family import PlanBuilder, Refusal
 from ..problem.conv import ConvProblem, Operand
 from ..problem.geometry import Direction
 from ..problem.strided import VECTOR_BYTES, Strided, dense_strides
@@ -35,8 +35,8 @@ def _split(tensor: Strided, window: Window, image: bool) -> Strided:
 class _Folding:
     """Makes the pointwise layer's tensors. A window's channel and taps keep the order that they have in the image."""
 
-    def __init__(self, recipe: Recipe, problem: ConvProblem) -> None:
-        self.recipe, self.window = recipe, problem.window
+    def __init__(self, builder: PlanBuilder, problem: ConvProblem) -> None:
+        self.builder, self.window = builder, problem.window
         image = problem.written[0] if problem.direction is Direction.BACKWARD_DATA else problem.a.tensor
         taps = range(1, 1 + len(self.window))
         self.order = (*taps, 0) if image.strides[CHANNELS] == 1 else (0, *taps)
@@ -45,7 +45,7 @@ class _Folding:
         """For sizes from `_split`: a tensor with the taps folded into `axis`, and the same memory unfolded."""
         outer, inner = list(sizes[: -len(self.window)]), (sizes[axis], *sizes[-len(self.window) :])
         outer[axis] = math.prod(inner)
-        folded = self.recipe.scratch(dtype, outer, channels_last(len(outer)), VECTOR_BYTES // dtype.itemsize)
+        folded = self.builder.scratch(dtype, outer, channels_last(len(outer)), VECTOR_BYTES // dtype.itemsize)
         channel, *taps = (step * folded.strides[axis] for step in dense_strides(inner, self.order))
         strides = (*folded.strides[:axis], channel, *folded.strides[axis + 1 :], *taps)
         return folded, replace(folded, sizes=tuple(sizes), strides=strides)
@@ -53,13 +53,13 @@ class _Folding:
     def operand(self, operand: Operand, image: bool, axis: int = CHANNELS) -> Operand:
         apart = operand.mapped(functools.partial(_split, window=self.window, image=image))
         folded, target = self.scratch(operand.tensor.dtype, apart.tensor.sizes, axis)
-        copy_into(self.recipe, apart, target, {}, -1)
+        copy_into(self.builder, apart, target, {}, -1)
         return Operand(folded)
 
 
 @contextmanager
-def _around(recipe: Recipe, problem: ConvProblem) -> Iterator[ConvProblem]:
-    folding, backward = _Folding(recipe, problem), problem.direction is Direction.BACKWARD_DATA
+def _around(builder: PlanBuilder, problem: ConvProblem) -> Iterator[ConvProblem]:
+    folding, backward = _Folding(builder, problem), problem.direction is Direction.BACKWARD_DATA
     layer = replace(problem, window=tuple(Axis(axis.output, axis.output, 1) for axis in problem.window))
     if backward:
         layer = replace(layer, b=folding.operand(problem.b, False, axis=1))
@@ -72,7 +72,7 @@ def _around(recipe: Recipe, problem: ConvProblem) -> Iterator[ConvProblem]:
     given = seen_as(problem, functools.partial(_split, window=problem.window, image=backward), axes)
     total, apart = folding.scratch(sum_type(problem), given.sizes)
     yield summing_into(layer, total)
-    elementwise.launch(recipe, finishing(given, apart), "repack")
+    elementwise.launch(builder, finishing(given, apart), "repack")
 
 
 def rewrites(problem: ConvProblem, device: Device) -> list[Rewrite | Refusal]:

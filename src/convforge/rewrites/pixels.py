@@ -14,7 +14,7 @@ from ..kernels.common.arguments import CHANNELS
 from ..kernels.common.planes import PIXELS, flattened, is_pointwise
 from ..kernels.common.staging import stage
 from ..kernels.common.sums import add_up
-from ..kernels.family import Recipe, Refusal
+from ..kernels.family import PlanBuilder, Refusal
 from ..problem.conv import ConvProblem, Operand
 from ..problem.expression import ElementwiseProblem
 from ..problem.geometry import Direction
@@ -37,26 +37,26 @@ def _per_channel(tensor: Strided) -> bool:
     return tensor.strides[PIXELS] == 0 and tensor.strides[CHANNELS] != 0
 
 
-def _repeated(recipe: Recipe, tensor: Strided) -> Strided:
+def _repeated(builder: PlanBuilder, tensor: Strided) -> Strided:
     """An operand such as a bias, once for each of the neighbours."""
-    copy = stage(recipe, Operand(replace(tensor, sizes=(*tensor.sizes[:PIXELS], 1))), channels_last(4))
+    copy = stage(builder, Operand(replace(tensor, sizes=(*tensor.sizes[:PIXELS], 1))), channels_last(4))
     return replace(copy.tensor, sizes=tensor.sizes)
 
 
 @contextmanager
-def _around(recipe: Recipe, problem: ConvProblem, n: int) -> Iterator[ConvProblem]:
+def _around(builder: PlanBuilder, problem: ConvProblem, n: int) -> Iterator[ConvProblem]:
     view, length = functools.partial(_as_groups, n=n), problem.pixels // n
     layer = replace(problem, window=(Axis(length, length, 1),), a=problem.a.mapped(view))
     if problem.direction is Direction.BACKWARD_WEIGHT:
-        partial = recipe.scratch(problem.accumulator, (n, *problem.sizes[1:]), order := channels_last(4))
-        with groups.merged(recipe, replace(summing_into(layer, partial), b=problem.b.mapped(view)), n) as inner:
+        partial = builder.scratch(problem.accumulator, (n, *problem.sizes[1:]), order := channels_last(4))
+        with groups.merged(builder, replace(summing_into(layer, partial), b=problem.b.mapped(view)), n) as inner:
             yield inner
-        add_up(recipe, partial, n, order, ElementwiseProblem(problem.sizes, problem.epilogue, problem.results))
+        add_up(builder, partial, n, order, ElementwiseProblem(problem.sizes, problem.epilogue, problem.results))
         return
     layer = seen_as(layer, view)
-    epilogue = layer.epilogue.mapped(lambda tensor: _repeated(recipe, tensor) if _per_channel(tensor) else tensor)
+    epilogue = layer.epilogue.mapped(lambda tensor: _repeated(builder, tensor) if _per_channel(tensor) else tensor)
     shared = problem.b.mapped(lambda tensor: replace(tensor, sizes=(n, *tensor.sizes[1:])))
-    with groups.merged(recipe, replace(layer, b=shared, epilogue=epilogue), n) as inner:
+    with groups.merged(builder, replace(layer, b=shared, epilogue=epilogue), n) as inner:
         yield inner
 
 

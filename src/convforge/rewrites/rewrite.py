@@ -8,7 +8,7 @@ import torch
 
 from ..kernels.common.arguments import CHANNELS
 from ..kernels.common.staging import copying
-from ..kernels.family import Recipe
+from ..kernels.family import PlanBuilder
 from ..problem.conv import ConvProblem, Operand
 from ..problem.expression import ElementwiseProblem, Expression, Fused, Result
 from ..problem.strided import Strided
@@ -23,7 +23,7 @@ class Rewrite:
     """`around` adds the passes before the inner problem, yields that, and then adds the passes after it."""
 
     name: str  # of its candidates, with {} for their names on the inner problem
-    around: Callable[[Recipe], AbstractContextManager[ConvProblem]]
+    around: Callable[[PlanBuilder], AbstractContextManager[ConvProblem]]
     scale: float = 1  # window positions of the inner problem, for one of the given
     rate: float = 0  # seconds of the passes, for one window position
     seconds: float = 0  # of the passes, at any size

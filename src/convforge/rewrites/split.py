@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from ..kernels.common.arguments import CHANNELS
 from ..kernels.common.sums import add_up
-from ..kernels.family import Recipe, cdiv
+from ..kernels.family import PlanBuilder, cdiv
 from ..problem.conv import ConvProblem
 from ..problem.expression import ElementwiseProblem
 from ..problem.geometry import Direction
@@ -33,15 +33,15 @@ def _sliced(tensor: Strided, axis: int, count: int) -> Strided:
 
 
 @contextmanager
-def _around(recipe: Recipe, problem: ConvProblem, axis: int, count: int) -> Iterator[ConvProblem]:
+def _around(builder: PlanBuilder, problem: ConvProblem, axis: int, count: int) -> Iterator[ConvProblem]:
     view, order = functools.partial(_sliced, axis=axis, count=count), channels_last(len(problem.sizes))
     window = tuple(
         replace(each, input=each.input // count, filter=each.filter // count) if 3 + i == axis else each
         for i, each in enumerate(problem.window)
     )
-    partial = recipe.scratch(problem.accumulator, (count, *problem.sizes[1:]), order)
+    partial = builder.scratch(problem.accumulator, (count, *problem.sizes[1:]), order)
     yield replace(summing_into(problem, partial), window=window, a=problem.a.mapped(view), b=problem.b.mapped(view))
-    add_up(recipe, partial, count, order, ElementwiseProblem(problem.sizes, problem.epilogue, problem.results))
+    add_up(builder, partial, count, order, ElementwiseProblem(problem.sizes, problem.epilogue, problem.results))
 
 
 def _units(problem: ConvProblem) -> dict[int, int]:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from ..kernels.common.arguments import CHANNELS
 from ..kernels.common.planes import PIXELS, flattened, is_pointwise
 from ..kernels.common.staging import copy_into
-from ..kernels.family import Recipe, Refusal, cdiv
+from ..kernels.family import PlanBuilder, Refusal, cdiv
 from ..problem.conv import ConvProblem, Operand
 from ..problem.geometry import Direction
 from ..problem.strided import SECTOR_BYTES, VECTOR_BYTES
@@ -35,14 +35,14 @@ def _needs_copy(filters: Operand) -> bool:
 
 
 @contextmanager
-def _taps(recipe: Recipe, problem: ConvProblem) -> Iterator[ConvProblem]:
+def _taps(builder: PlanBuilder, problem: ConvProblem) -> Iterator[ConvProblem]:
     filters = problem.b.tensor
     if _needs_copy(problem.b):
         rows = cdiv(problem.columns, _MANY_ROWS) * _MANY_ROWS
         borders = {1: Axis(problem.columns, rows, 1)} if rows > problem.columns else {}
         pitch = _LINE_BYTES // filters.dtype.itemsize
-        filters = recipe.scratch(filters.dtype, (1, rows, problem.depth, 1), channels_last(4), pitch)
-        copy_into(recipe, problem.b, filters, borders, -1)
+        filters = builder.scratch(filters.dtype, (1, rows, problem.depth, 1), channels_last(4), pitch)
+        copy_into(builder, problem.b, filters, borders, -1)
     shared = filters.permuted((0, 0, CHANNELS, 1))
     yield replace(
         seen_as(problem, lambda tensor: tensor.permuted((1, 0, PIXELS, CHANNELS)), [(1,), (0,), (3,), (2,)]),
@@ -54,7 +54,7 @@ def _taps(recipe: Recipe, problem: ConvProblem) -> Iterator[ConvProblem]:
 
 
 @contextmanager
-def _weight(recipe: Recipe, problem: ConvProblem) -> Iterator[ConvProblem]:
+def _weight(builder: PlanBuilder, problem: ConvProblem) -> Iterator[ConvProblem]:
     yield replace(
         seen_as(problem, lambda tensor: tensor.permuted((0, 0, CHANNELS, PIXELS, 1)), [(0,), (4,), (2,), (3,)]),
         direction=Direction.FORWARD,

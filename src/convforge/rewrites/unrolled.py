@@ -13,7 +13,7 @@ from dataclasses import replace
 from ..kernels.common import elementwise
 from ..kernels.common.arguments import CHANNELS
 from ..kernels.common.staging import copy_into, repeated_borders
-from ..kernels.family import Recipe, Refusal, cdiv
+from ..kernels.family import PlanBuilder, Refusal, cdiv
 from ..problem.conv import ConvProblem, Operand
 from ..problem.geometry import Direction
 from ..problem.strided import VECTOR_BYTES, Strided
@@ -51,39 +51,39 @@ def _copies_image(problem: ConvProblem) -> bool:
     return bool(pads or problem.a.prologue) or not _lies_unrolled(image, _pitch(problem)) or rows < VECTOR_BYTES
 
 
-def _dense_copy(recipe: Recipe, operand: Operand, pitch: int, borders: dict[int, Axis]) -> Strided:
+def _dense_copy(builder: PlanBuilder, operand: Operand, pitch: int, borders: dict[int, Axis]) -> Strided:
     """Channels last, with `pitch` of them, and each line along the last axis starting on a vector."""
     source = operand.tensor
     if pitch > source.sizes[CHANNELS]:
         borders = borders | {CHANNELS: Axis(source.sizes[CHANNELS], pitch, 1)}
     *outer, length = (borders[i].reach if i in borders else size for i, size in enumerate(source.sizes))
     unit = VECTOR_BYTES // math.gcd(VECTOR_BYTES, pitch * source.dtype.itemsize)
-    room = recipe.scratch(source.dtype, (*outer, cdiv(length, unit) * unit), channels_last(len(source.sizes)))
-    copy_into(recipe, operand, copy := replace(room, sizes=(*outer, length)), borders, CHANNELS if pitch > 1 else -1)
+    room = builder.scratch(source.dtype, (*outer, cdiv(length, unit) * unit), channels_last(len(source.sizes)))
+    copy_into(builder, operand, copy := replace(room, sizes=(*outer, length)), borders, CHANNELS if pitch > 1 else -1)
     return copy
 
 
 @contextmanager
-def _around(recipe: Recipe, problem: ConvProblem) -> Iterator[ConvProblem]:
+def _around(builder: PlanBuilder, problem: ConvProblem) -> Iterator[ConvProblem]:
     *outer, last = problem.window
     image, pitch, rank = problem.a.tensor, _pitch(problem), len(problem.sizes)
     if _copies_image(problem):
         padding = {rank - 1: last} if last.left or last.reach > last.input else {}
-        image = _dense_copy(recipe, problem.a, pitch, repeated_borders(problem.window) | padding)
+        image = _dense_copy(builder, problem.a, pitch, repeated_borders(problem.window) | padding)
     depth, window = last.filter * pitch, (*(axis.padded() for axis in outer), Axis(last.output, last.output, 1))
     layer = replace(problem, window=window, a=Operand(_unrolled(image, depth, last.output, last.stride * pitch)))
     view = functools.partial(_unrolled, depth=depth)
     if problem.direction is Direction.FORWARD:
         as_given = not problem.b.prologue and _lies_unrolled(problem.b.tensor, pitch)
         yield replace(
-            layer, b=Operand(view(problem.b.tensor if as_given else _dense_copy(recipe, problem.b, pitch, {})))
+            layer, b=Operand(view(problem.b.tensor if as_given else _dense_copy(builder, problem.b, pitch, {})))
         )
     elif all(_lies_unrolled(tensor, pitch) for tensor in (*problem.written, *problem.epilogue.operands)):
         yield seen_as(layer, view)
     else:
-        total = recipe.scratch(sum_type(problem), (*problem.sizes[:2], pitch, *problem.sizes[3:]), channels_last(rank))
+        total = builder.scratch(sum_type(problem), (*problem.sizes[:2], pitch, *problem.sizes[3:]), channels_last(rank))
         yield summing_into(layer, view(total))
-        elementwise.launch(recipe, finishing(problem, replace(total, sizes=problem.sizes)), "repack")
+        elementwise.launch(builder, finishing(problem, replace(total, sizes=problem.sizes)), "repack")
 
 
 def rewrites(problem: ConvProblem, device: Device) -> list[Rewrite | Refusal]:

@@ -9,13 +9,13 @@ from typer import echo
 
 from ...cases import POOLS
 from ...ops.plans import Plan
+from ...reading.ck import Command, Fill
 from ...reference.checking import Comparison
-from ..fused import FusedLayer
-from ..jobs import Job, job_for, require_runnable
-from ..machine import device_name
-from ..pools import Pool
-from ..reading.ck import Command, Fill
-from ..trial import Trial, compile_together, seconds
+from ...workloads.fused import FusedLayer
+from ...workloads.jobs import Job, job_for, require_runnable
+from ...workloads.machine import device_name
+from ...workloads.pools import Pool
+from ...workloads.trial import Trial, compile_together, seconds
 
 _UNSPLIT = ("cpu", "naive")  # these take every sum whole
 

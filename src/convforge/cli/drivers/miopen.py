@@ -19,15 +19,15 @@ from ...problem import dtypes
 from ...problem.geometry import Role
 from ...problem.indices import INDEX_TYPES
 from ...problem.layout import parse_layouts
+from ...reading.miopen import Command, fusion_steps
+from ...reading.miopen_flags import INERT
 from ...reference.checking import Comparison, compare
-from ..jobs import Job, job_for, require_runnable
-from ..layers import Layer, random_tensor
-from ..machine import device_name
-from ..norms import Norm
-from ..pools import Pool
-from ..reading.miopen import Command, fusion_steps
-from ..reading.miopen_flags import INERT
-from ..trial import Trial, seconds
+from ...workloads.jobs import Job, job_for, require_runnable
+from ...workloads.layers import Layer, random_tensor
+from ...workloads.machine import device_name
+from ...workloads.norms import Norm
+from ...workloads.pools import Pool
+from ...workloads.trial import Trial, seconds
 from ..tune import fastest
 from . import files
 

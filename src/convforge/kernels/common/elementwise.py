@@ -15,7 +15,7 @@ from ...problem.strided import Strided, memory_order
 from ...problem.window import Axis
 from ...runtime.device import Device
 from ...runtime.steps import Integer, Launch
-from ..family import Offer, Recipe, cdiv, next_power_of_2
+from ..family import Offer, PlanBuilder, cdiv, next_power_of_2
 from . import arguments, axes
 from .access import Border, Hook, View, all_inside, await_inputs, evaluate, store, unpad, unravel
 from .sums import Tiling, routed
@@ -83,11 +83,15 @@ def _arrange(problem: ElementwiseProblem, fixed: Mapping[int, Axis]) -> tuple[li
 
 
 def launch(
-    recipe: Recipe, problem: ElementwiseProblem, label: str, borders: Mapping[int, Axis] | None = None, steady: int = -1
+    builder: PlanBuilder,
+    problem: ElementwiseProblem,
+    label: str,
+    borders: Mapping[int, Axis] | None = None,
+    steady: int = -1,
 ) -> None:
-    """Add the kernel to `recipe`. With `steady`, vectorise only along that axis, since the alignment
+    """Add the kernel to `builder`. With `steady`, vectorise only along that axis, since the alignment
     of the others changes with the image size and would cost compiles."""
-    borders, device = borders or {}, recipe.device
+    borders, device = borders or {}, builder.device
     runs, transposing = _arrange(problem, borders)
     if steady >= 0:  # so that a batch of one needs no kernel of its own
         runs = [[] for _ in range(3 - len(runs))] + runs
@@ -121,7 +125,7 @@ def launch(
     padded = [borders.get(run[0]) if run else None for run in runs]
     zeros = any(axis.mode == "zeros" for axis in borders.values())
     tiling = Tiling((row_axis,), (column_axis,), counts)
-    with routed(recipe, problem.sizes, problem.results, tiling, column_axis) as targets:
+    with routed(builder, problem.sizes, problem.results, tiling, column_axis) as targets:
         if column_axis not in hinted:  # a thread would own a vector, and store it an element at a time
             targets = tuple(target._replace(view=arguments.unaligned(target.view)) for target in targets)
         args = (
@@ -134,8 +138,8 @@ def launch(
             *map(tl.constexpr, (rows, columns, max(height, width) >= 2**30, zeros, device.overlaps_launches)),
         )
         warps = min(max(rows * columns // 512, 1), 8)
-        recipe.steps.append(Launch(label, elementwise, math.prod(counts), args, {"num_warps": warps}))
+        builder.steps.append(Launch(label, elementwise, math.prod(counts), args, {"num_warps": warps}))
 
 
 def offers(problem: ElementwiseProblem, device: Device) -> list[Offer]:
-    return [Offer("elementwise", lambda recipe: launch(recipe, problem, "elementwise"), 0, 0)]
+    return [Offer("elementwise", lambda builder: launch(builder, problem, "elementwise"), 0, 0)]

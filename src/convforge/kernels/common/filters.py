@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ...problem.conv import Operand
 from ...runtime.steps import Launch
-from ..family import Recipe, cdiv
+from ..family import PlanBuilder, cdiv
 from . import arguments
 from .access import Divisor, Hook, Target, await_inputs, divide, read_factor, store, unravel
 from .arguments import CHANNELS
@@ -37,22 +37,22 @@ def spread_filter(
     store(target, value, (digits[0], digits[1], digits[-1]) + digits[2:-1], [lane < size for _ in index], None)
 
 
-def block_diagonal(recipe: Recipe, filters: Operand, n: int, width: int, step: int) -> Operand:
+def block_diagonal(builder: PlanBuilder, filters: Operand, n: int, width: int, step: int) -> Operand:
     """The filter of `n` merged groups, padded with zeros to whole tiles: TMA is slow to make its own."""
     groups, columns, depth, *window = filters.tensor.sizes
     sizes = (groups // n, cdiv(n * columns, width) * width, cdiv(n * depth, step) * step, *window)
     order = (0, 1, *range(3, len(sizes)), CHANNELS)
-    spread = recipe.scratch(filters.tensor.dtype, sizes, order)
+    spread = builder.scratch(filters.tensor.dtype, sizes, order)
     args = (
-        arguments.factor_hook(filters, recipe.device, None),
-        arguments.target(spread, recipe.device, None),
+        arguments.factor_hook(filters, builder.device, None),
+        arguments.target(spread, builder.device, None),
         math.prod(sizes),
         tuple(arguments.divisor(sizes[axis]) for axis in order),
         n,
         arguments.divisor(columns),
         arguments.divisor(depth),
-        *map(tl.constexpr, (_LANES, recipe.device.overlaps_launches)),
+        *map(tl.constexpr, (_LANES, builder.device.overlaps_launches)),
     )
     label = "prologue" if filters.prologue else "repack"
-    recipe.steps.append(Launch(label, spread_filter, cdiv(math.prod(sizes), _LANES), args, {"num_warps": 4}))
+    builder.steps.append(Launch(label, spread_filter, cdiv(math.prod(sizes), _LANES), args, {"num_warps": 4}))
     return Operand(spread)

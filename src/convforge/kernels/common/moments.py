@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ...problem.strided import Strided
 from ...runtime.steps import Integer, Launch
-from ..family import Recipe, cdiv
+from ..family import PlanBuilder, cdiv
 from . import arguments, maths
 from .access import View, await_inputs, load
 
@@ -72,9 +72,11 @@ def merge_moments(
         tl.store(merged.pointer + i * merged.strides[0] + flat, planes[i], flat < size)
 
 
-def merge(recipe: Recipe, partial: Strided, slices: int, merged: Strided, size: int, shape: tuple[int, int]) -> None:
+def merge(
+    builder: PlanBuilder, partial: Strided, slices: int, merged: Strided, size: int, shape: tuple[int, int]
+) -> None:
     """Both tensors are dense. `merged` is scratch for more merging, or else the result. `shape` is a program's."""
-    device, final = recipe.device, merged.slot != partial.slot
+    device, final = builder.device, merged.slot != partial.slot
     args = (
         arguments.view(replace(partial, sizes=(PLANES, slices, size), strides=(slices * size, size, 1)), device, 2),
         arguments.view(replace(merged, sizes=(PLANES - final, size), strides=(size, 1)), device, 1),
@@ -82,4 +84,4 @@ def merge(recipe: Recipe, partial: Strided, slices: int, merged: Strided, size: 
         arguments.vector_length(size),
         *map(tl.constexpr, (final, *shape, device.overlaps_launches)),
     )
-    recipe.steps.append(Launch("reduce", merge_moments, cdiv(size, shape[1]), args, {"num_warps": 8}))
+    builder.steps.append(Launch("reduce", merge_moments, cdiv(size, shape[1]), args, {"num_warps": 8}))

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ...problem.conv import ConvProblem
 from ...problem.expression import ElementwiseProblem, Expression, Fused, Result
-from ..family import SPARE_WORKSPACE, Recipe, cdiv
+from ..family import SPARE_WORKSPACE, PlanBuilder, cdiv
 from . import arguments
 from .access import Hook
 from .sums import add_up, routed
@@ -41,7 +41,7 @@ def choices(problem: ConvProblem, boxes: int, most: int) -> list[int]:
 
 
 @contextmanager
-def sliced(recipe: Recipe, problem: ConvProblem, slices: int) -> Iterator[tuple[Hook, tuple[Any, ...]]]:
+def sliced(builder: PlanBuilder, problem: ConvProblem, slices: int) -> Iterator[tuple[Hook, tuple[Any, ...]]]:
     """The epilogue and targets for a kernel that indexes its results as [slice * G + g, K, C, taps...].
 
     With several slices it only stores sums, and the problem's epilogue runs once they are added.
@@ -50,9 +50,9 @@ def sliced(recipe: Recipe, problem: ConvProblem, slices: int) -> Iterator[tuple[
     order = (0, 1, *range(3, len(sizes)), arguments.CHANNELS)
     if slices > 1:
         sizes = (slices * problem.groups, *sizes[1:])
-        partial = recipe.scratch(problem.accumulator, sizes, order)
+        partial = builder.scratch(problem.accumulator, sizes, order)
         epilogue, results = Fused(Expression.identity(problem.accumulator)), (Result(partial),)
-    with routed(recipe, sizes, results) as targets:
-        yield arguments.epilogue_hook(epilogue, recipe.device), targets
+    with routed(builder, sizes, results) as targets:
+        yield arguments.epilogue_hook(epilogue, builder.device), targets
     if slices > 1:
-        add_up(recipe, partial, slices, order, ElementwiseProblem(problem.sizes, problem.epilogue, problem.results))
+        add_up(builder, partial, slices, order, ElementwiseProblem(problem.sizes, problem.epilogue, problem.results))

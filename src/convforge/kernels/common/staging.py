@@ -14,7 +14,7 @@ from ...problem.geometry import Direction
 from ...problem.strided import VECTOR_BYTES, Strided
 from ...problem.window import Axis, Window
 from ...runtime.device import Device
-from ..family import Offer, Recipe, Refusal
+from ..family import Offer, PlanBuilder, Refusal
 from . import elementwise
 from .arguments import CHANNELS
 
@@ -38,31 +38,31 @@ def repeated_borders(window: Window) -> dict[int, Axis]:
     return {3 + i: axis for i, axis in enumerate(window) if axis.mode != "zeros"}
 
 
-def copy_into(recipe: Recipe, operand: Operand, copy: Strided, borders: Mapping[int, Axis], steady: int) -> None:
-    elementwise.launch(recipe, copying(operand, copy), "prologue" if operand.prologue else "repack", borders, steady)
+def copy_into(builder: PlanBuilder, operand: Operand, copy: Strided, borders: Mapping[int, Axis], steady: int) -> None:
+    elementwise.launch(builder, copying(operand, copy), "prologue" if operand.prologue else "repack", borders, steady)
 
 
 def stage(
-    recipe: Recipe, operand: Operand, order: Sequence[int], window: Window = (), pitched: bool = False
+    builder: PlanBuilder, operand: Operand, order: Sequence[int], window: Window = (), pitched: bool = False
 ) -> Operand:
     """A copy with its axes in `order`. With `pitched`, each of its innermost lines starts on 16 bytes."""
     source, borders = operand.tensor, repeated_borders(window)
     sizes = tuple(borders[i].reach if i in borders else size for i, size in enumerate(source.sizes))
-    copy = recipe.scratch(source.dtype, sizes, order, VECTOR_BYTES // source.dtype.itemsize if pitched else 1)
-    copy_into(recipe, operand, copy, borders, order[-1])
+    copy = builder.scratch(source.dtype, sizes, order, VECTOR_BYTES // source.dtype.itemsize if pitched else 1)
+    copy_into(builder, operand, copy, borders, order[-1])
     return Operand(copy)
 
 
-def staged(recipe: Recipe, problem: ConvProblem, a: bool, b: bool, pitched: bool = True) -> ConvProblem:
+def staged(builder: PlanBuilder, problem: ConvProblem, a: bool, b: bool, pitched: bool = True) -> ConvProblem:
     """The problem over channels-last copies of the chosen operands. Only zeros are left to pad with."""
     spatial = range(3, len(problem.sizes))
     image_order = (1, *spatial, 0, CHANNELS)
     if a or repeats_input(problem):
         window = tuple(axis.padded() for axis in problem.window)
-        problem = replace(problem, a=stage(recipe, problem.a, image_order, problem.window, pitched), window=window)
+        problem = replace(problem, a=stage(builder, problem.a, image_order, problem.window, pitched), window=window)
     if b:
         order = image_order if problem.direction is Direction.BACKWARD_WEIGHT else (0, 1, *spatial, CHANNELS)
-        problem = replace(problem, b=stage(recipe, problem.b, order, pitched=pitched))
+        problem = replace(problem, b=stage(builder, problem.b, order, pitched=pitched))
     return problem
 
 
@@ -71,25 +71,25 @@ def scattered(result: Result) -> bool:
     return not result.summed and result.tensor.sizes[CHANNELS] >= 8 and result.tensor.strides[CHANNELS] != 1
 
 
-def into_scratch(recipe: Recipe, problem: ConvProblem, wanted: bool) -> ConvProblem:
+def into_scratch(builder: PlanBuilder, problem: ConvProblem, wanted: bool) -> ConvProblem:
     """The problem with channels-last scratch for its scattered results."""
     spatial, weight = range(3, len(problem.sizes)), problem.direction is Direction.BACKWARD_WEIGHT
     order = (0, 1, *spatial, CHANNELS) if weight else (1, *spatial, 0, CHANNELS)
     results = tuple(
-        Result(recipe.scratch(result.tensor.dtype, problem.sizes, order)) if wanted and scattered(result) else result
+        Result(builder.scratch(result.tensor.dtype, problem.sizes, order)) if wanted and scattered(result) else result
         for result in problem.results
     )
     return replace(problem, results=results)
 
 
 @contextmanager
-def detoured(recipe: Recipe, problem: ConvProblem, wanted: bool) -> Iterator[ConvProblem]:
+def detoured(builder: PlanBuilder, problem: ConvProblem, wanted: bool) -> Iterator[ConvProblem]:
     """`into_scratch`, whose results are put in place on leaving the block."""
-    yield (diverted := into_scratch(recipe, problem, wanted))
+    yield (diverted := into_scratch(builder, problem, wanted))
     steady = -1 if problem.direction is Direction.BACKWARD_WEIGHT else CHANNELS  # a filter has no image's axes
     for made, result in zip(diverted.results, problem.results, strict=True):
         if made is not result:
-            elementwise.launch(recipe, copying(Operand(made.tensor), result.tensor), "repack", steady=steady)
+            elementwise.launch(builder, copying(Operand(made.tensor), result.tensor), "repack", steady=steady)
 
 
 def with_passes(

@@ -13,7 +13,7 @@ from ...problem import dtypes
 from ...problem.expression import ElementwiseProblem, Expression, Fused, Result
 from ...problem.strided import Strided, memory_order
 from ...runtime.steps import Integer, Launch
-from ..family import Recipe, cdiv, next_power_of_2
+from ..family import PlanBuilder, cdiv, next_power_of_2
 from . import arguments, axes, moments
 from .access import Hook, Target, View, await_inputs, finish, load, unravel
 
@@ -49,25 +49,25 @@ def _block_shape(size: int, processors: int) -> tuple[int, int]:
     return (2048 if columns > 8 else 8192) // columns, columns
 
 
-def add_up(recipe: Recipe, partial: Strided, slices: int, order: Sequence[int], then: ElementwiseProblem) -> None:
+def add_up(builder: PlanBuilder, partial: Strided, slices: int, order: Sequence[int], then: ElementwiseProblem) -> None:
     """Add `slices` dense tensors, each with its axes in `order`, and run `then` on the total."""
     size = math.prod(then.sizes)
     then = axes.regroup(then, axes.mergeable(then, order) or [[]])
     stacked = replace(partial, sizes=(slices, size), strides=(size, 1))
     wide = stacked.span >= 2**30
-    rows, block = _block_shape(size, recipe.device.processors)
+    rows, block = _block_shape(size, builder.device.processors)
     last = len(then.sizes) - 1
-    with routed(recipe, then.sizes, then.results, vector_axis=last) as targets:
+    with routed(builder, then.sizes, then.results, vector_axis=last) as targets:
         args = (
-            arguments.view(stacked, recipe.device, 1)._replace(wide=tl.constexpr(wide)),
+            arguments.view(stacked, builder.device, 1)._replace(wide=tl.constexpr(wide)),
             Integer(slices, wide=wide),
             arguments.vector_length(size),
             tuple(arguments.divisor(length, wide) for length in then.sizes),
-            arguments.epilogue_hook(then.function, recipe.device, last),
+            arguments.epilogue_hook(then.function, builder.device, last),
             targets,
-            *map(tl.constexpr, (rows, block, recipe.device.overlaps_launches)),
+            *map(tl.constexpr, (rows, block, builder.device.overlaps_launches)),
         )
-        recipe.steps.append(Launch("reduce", add_slices, cdiv(size, block), args, {"num_warps": 8}))
+        builder.steps.append(Launch("reduce", add_slices, cdiv(size, block), args, {"num_warps": 8}))
 
 
 def _copy_to(total: Strided) -> ElementwiseProblem:
@@ -96,26 +96,28 @@ def _folds(side: Sequence[int], result: Result, sizes: Sequence[int], counts: Se
     return len(kept) < len(side) and all(counts[axis] == sizes[axis] for axis in kept)
 
 
-def _partial(recipe: Recipe, result: Result, sizes: Sequence[int], order: Sequence[int]) -> Strided:
+def _partial(builder: PlanBuilder, result: Result, sizes: Sequence[int], order: Sequence[int]) -> Strided:
     """Scratch for the slices of a result. That of moments is the first of its planes."""
     planes = moments.PLANES if result.moments else 1
-    stack = recipe.scratch(dtypes.widened(result.tensor.dtype), (planes, *sizes), (0, *(1 + axis for axis in order)))
+    stack = builder.scratch(dtypes.widened(result.tensor.dtype), (planes, *sizes), (0, *(1 + axis for axis in order)))
     alignment = math.gcd(stack.alignment, stack.strides[0] * stack.dtype.itemsize)
     return replace(stack, sizes=stack.sizes[1:], strides=stack.strides[1:], alignment=alignment)
 
 
-def _complete(recipe: Recipe, result: Result, partial: Strided, slices: int, order: Sequence[int], to: Strided) -> None:
+def _complete(
+    builder: PlanBuilder, result: Result, partial: Strided, slices: int, order: Sequence[int], to: Strided
+) -> None:
     if result.moments:
         size = math.prod(to.sizes)
-        rows, block = _block_shape(size, recipe.device.processors)
-        moments.merge(recipe, partial, slices, to, size, (rows // 2, block))  # a lane has three sums
+        rows, block = _block_shape(size, builder.device.processors)
+        moments.merge(builder, partial, slices, to, size, (rows // 2, block))  # a lane has three sums
     else:
-        add_up(recipe, partial, slices, order, _copy_to(to))
+        add_up(builder, partial, slices, order, _copy_to(to))
 
 
 @contextmanager
 def routed(
-    recipe: Recipe,
+    builder: PlanBuilder,
     sizes: Sequence[int],
     results: Sequence[Result],
     tiling: Tiling | None = None,
@@ -132,14 +134,14 @@ def routed(
             folded = (*(tiling.rows if folds[0] else ()), *(tiling.columns if folds[1] else ()))
             lengths = [tiling.counts[axis] if axis in folded else size for axis, size in enumerate(sizes)]
             kept = [axis for axis in memory_order(tensor.strides) if axis not in result.summed]
-            tensor = _partial(recipe, result, lengths, [*result.summed, *kept])
+            tensor = _partial(builder, result, lengths, [*result.summed, *kept])
             planes = math.prod(lengths) * result.moments
             pending.append((tensor, math.prod(lengths[axis] for axis in result.summed), kept, result))
-        targets.append(arguments.target(tensor, recipe.device, vector_axis, folds, planes))
+        targets.append(arguments.target(tensor, builder.device, vector_axis, folds, planes))
     yield tuple(targets)
     for partial, slices, order, result in pending:
-        if (ways := _side_by_side(slices, size := math.prod(result.tensor.sizes), recipe.device.processors)) > 1:
-            fewer = _partial(recipe, result, (ways * size,), (0,))
-            _complete(recipe, result, partial, slices // ways, (0,), fewer)
+        if (ways := _side_by_side(slices, size := math.prod(result.tensor.sizes), builder.device.processors)) > 1:
+            fewer = _partial(builder, result, (ways * size,), (0,))
+            _complete(builder, result, partial, slices // ways, (0,), fewer)
             partial, slices = fewer, ways
-        _complete(recipe, result, partial, slices, order, result.tensor)
+        _complete(builder, result, partial, slices, order, result.tensor)

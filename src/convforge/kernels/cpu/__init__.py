@@ -23,7 +23,7 @@ def _offer(run: Callable[[Sequence[Any]], None]) -> list[Offer]:
         with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
             run(arguments)
 
-    return [Offer("cpu", lambda recipe: recipe.steps.append(HostStep("cpu", plainly)), 0, 0)]
+    return [Offer("cpu", lambda builder: builder.steps.append(HostStep("cpu", plainly)), 0, 0)]
 
 
 def conv_offers(problem: ConvProblem, device: Device) -> list[Offer]:

@@ -8,7 +8,7 @@ from ...problem.strided import VECTOR_BYTES
 from ...runtime.device import Device
 from ..family import Offer, Refusal, ranked
 from . import plan, stencil
-from .plan import Shape
+from .plan import TileConfig
 
 _MAX_PAIRS = 16  # of an input and an output channel, in a group
 _MAX_STRIDE = 8
@@ -16,7 +16,7 @@ _MAX_PRODUCTS = 512  # unrolled; compile time grows faster than they do
 _SECONDS_PER_PRODUCT = 1e-11  # on one processor, at half of the FMA units' rate
 
 
-def _shape(problem: ConvProblem, rows: int, columns: int, vector: int) -> Shape:
+def _tile(problem: ConvProblem, rows: int, columns: int, vector: int) -> TileConfig:
     """The patch along the last two axes; 0 leaves an axis's taps to a loop."""
     backward, wanted = problem.direction is Direction.BACKWARD_DATA, (0, rows, columns)[-len(problem.window) :]
     walks = [stencil.walk(axis, backward, max(n, 1), n > 0) for axis, n in zip(problem.window, wanted, strict=True)]
@@ -24,7 +24,7 @@ def _shape(problem: ConvProblem, rows: int, columns: int, vector: int) -> Shape:
     if lone and walks[0].stride == 1 and walks[0].filter <= 8:  # too few taps to pay for loads that do not coalesce
         walks[0] = walks[0]._replace(spacing=32)
     most = VECTOR_BYTES // problem.dtype.itemsize
-    return Shape(tuple(walks), math.gcd(min(vector, most), problem.groups))
+    return TileConfig(tuple(walks), math.gcd(min(vector, most), problem.groups))
 
 
 def _channels_last(problem: ConvProblem) -> list[tuple[int, int, int]]:
@@ -50,10 +50,10 @@ def _channels_first(problem: ConvProblem) -> list[tuple[int, int, int]]:
     return [(16, 0, 1), (0, 8, 1)] if plane[0].filter <= 16 else [(0, 8, 1), (16, 0, 1)]
 
 
-def _shapes(problem: ConvProblem) -> list[Shape]:
+def _tiles(problem: ConvProblem) -> list[TileConfig]:
     """The likely best first."""
     return [
-        _shape(problem, *each)
+        _tile(problem, *each)
         for each in (_channels_last if plan.groups_innermost(problem) else _channels_first)(problem)
     ]
 
@@ -68,7 +68,7 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     if problem.pixels >= 2**30:
         return [Refusal("direct", "it counts pixels in 32 bits")]
     rate = problem.flops_per_pixel / 2 * _SECONDS_PER_PRODUCT / device.processors * (1 if pairs == 1 else 4)
-    shapes = [shape for shape in _shapes(problem) if stencil.size(shape.walks) <= _MAX_PRODUCTS]
+    configs = [tile for tile in _tiles(problem) if stencil.size(tile.walks) <= _MAX_PRODUCTS]
     build = plan.build_weight if weight else plan.build_taps
-    named = {shape.name: shape for shape in shapes or [_shape(problem, 0, 0, 1)]}
-    return ranked(lambda recipe, problem, name, tile: build(recipe, problem, tile), problem, named, rate)
+    named = {tile.name: tile for tile in configs or [_tile(problem, 0, 0, 1)]}
+    return ranked(lambda builder, problem, name, tile: build(builder, problem, tile), problem, named, rate)

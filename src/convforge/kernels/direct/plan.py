@@ -19,7 +19,7 @@ from ..common.access import Hook
 from ..common.emit import TRITON_TYPES
 from ..common.staging import repeats_input, stage
 from ..common.sums import Tiling, add_up, routed
-from ..family import Recipe, cdiv
+from ..family import PlanBuilder, cdiv
 from .kernels import Job, direct, direct_taps, direct_weight
 from .stencil import Walk, stencil
 
@@ -32,7 +32,7 @@ _REGISTERS, _RESIDENT_LANES = 1 << 16, 512  # of a processor
 
 
 @dataclass(frozen=True)
-class Shape:
+class TileConfig:
     walks: tuple[Walk, ...]
     vector: int
 
@@ -48,16 +48,16 @@ def groups_innermost(problem: ConvProblem) -> bool:
     return 0 < strides[GROUPS] < min((stride for stride in strides[3:] if stride), default=math.inf)
 
 
-def _prepared(recipe: Recipe, problem: ConvProblem) -> ConvProblem:
+def _prepared(builder: PlanBuilder, problem: ConvProblem) -> ConvProblem:
     """A pass of its own for what the kernel would redo at every tap, and for filters that must load as vectors."""
     last, spatial = groups_innermost(problem), range(3, len(problem.sizes))
     order = (1, *spatial, 2, GROUPS) if last else (1, GROUPS, 2, *spatial)
     a, b, window = problem.a, problem.b, problem.window
     if repeats_input(problem) or (a.prologue and problem.taps > 2):
-        a, window = stage(recipe, a, order, window), tuple(axis.padded() for axis in window)
+        a, window = stage(builder, a, order, window), tuple(axis.padded() for axis in window)
     gathered = last and b.tensor.strides[GROUPS] != 1 and (problem.flops > _BRIEF_FLOPS or problem.taps > 9)
     if problem.direction is not Direction.BACKWARD_WEIGHT and (b.prologue or gathered):
-        b = stage(recipe, b, order)
+        b = stage(builder, b, order)
     return replace(problem, a=a, b=b, window=window)
 
 
@@ -71,11 +71,11 @@ def _cluster(problem: ConvProblem, vector: int) -> int:
 
 
 def _job(
-    problem: ConvProblem, device: Device, shape: Shape, hooks: Any, own: Sequence[int], order: Sequence[int]
+    problem: ConvProblem, device: Device, tile: TileConfig, hooks: Any, own: Sequence[int], order: Sequence[int]
 ) -> Job:
     """`own` counts the kernel's digits, which follow the two of the groups. `order` sorts them all, slowest first."""
-    cluster, vector_axis = _cluster(problem, shape.vector), GROUPS if groups_innermost(problem) else None
-    counts = (problem.groups // shape.vector // cluster, cluster, *own)
+    cluster, vector_axis = _cluster(problem, tile.vector), GROUPS if groups_innermost(problem) else None
+    counts = (problem.groups // tile.vector // cluster, cluster, *own)
     wide = math.prod(counts) > 2**30
     covered = problem.b.tensor.sizes if problem.direction is Direction.BACKWARD_WEIGHT else problem.sizes
     along = vector_axis if vector_axis is not None else len(problem.sizes) - 1
@@ -84,7 +84,7 @@ def _job(
         arguments.factor_hook(problem.b, device, along, aligned=vector_axis is not None),
         hooks[0],
         hooks[1],
-        map_leaves(tl.constexpr, shape.walks),
+        map_leaves(tl.constexpr, tile.walks),
         problem.a.tensor.sizes[3:],
         covered[3:],
         Integer(math.prod(counts), wide=wide),
@@ -96,26 +96,24 @@ def _job(
     )
 
 
-def _launch(recipe: Recipe, shape: Shape, body: Any, job: Job, *args: Any, resident: int = 0) -> None:
+def _launch(builder: PlanBuilder, tile: TileConfig, body: Any, job: Job, *args: Any, resident: int = 0) -> None:
     """With `resident`, registers are capped so that so many lanes fit a processor."""
     kernel = direct
-    if not gluon_fault(recipe.device):
+    if not gluon_fault(builder.device):
         from .laid_out import direct as kernel
-    args = (tl.constexpr(body), job, args, tl.constexpr(_LANES), tl.constexpr(shape.vector))
-    options = {"num_warps": _LANES // recipe.device.warp_size}
-    if resident and recipe.device.backend == "cuda":
+    args = (tl.constexpr(body), job, args, tl.constexpr(_LANES), tl.constexpr(tile.vector))
+    options = {"num_warps": _LANES // builder.device.warp_size}
+    if resident and builder.device.backend == "cuda":
         options["maxnreg"] = _REGISTERS // resident
-    recipe.steps.append(Launch(shape.name, kernel, cdiv(job.lanes.value, _LANES), args, options))
+    builder.steps.append(Launch(tile.name, kernel, cdiv(job.lanes.value, _LANES), args, options))
 
 
-def _resident(problem: ConvProblem, shape: Shape) -> int:
+def _resident(problem: ConvProblem, tile: TileConfig) -> int:
     """Backward weight counts on its lanes being resident together, unless they would then spill."""
-    sums = math.prod(walk.chunk for walk in shape.walks) * shape.vector
-    plain = not (problem.a.prologue or problem.b.prologue) and all(walk.stride == 1 for walk in shape.walks)
+    sums = math.prod(walk.chunk for walk in tile.walks) * tile.vector
+    plain = not (problem.a.prologue or problem.b.prologue) and all(walk.stride == 1 for walk in tile.walks)
     light = (
-        plain
-        and problem.dtype.itemsize <= 4
-        and sums * math.prod(walk.patch for walk in shape.walks) <= _LIGHT_PRODUCTS
+        plain and problem.dtype.itemsize <= 4 and sums * math.prod(walk.patch for walk in tile.walks) <= _LIGHT_PRODUCTS
     )
     return 0 if sums >= 64 else _RESIDENT_LANES * (2 if light and not groups_innermost(problem) else 1)
 
@@ -126,59 +124,59 @@ def _spatial_order(problem: ConvProblem, first: int) -> list[int]:
     return order[-1:] + order[:-1] if groups_innermost(problem) else order
 
 
-def _rebased(problem: ConvProblem, shape: Shape) -> Shape:
+def _rebased(problem: ConvProblem, tile: TileConfig) -> TileConfig:
     """Padding that a pass has put into the image is no longer the walk's."""
-    walks = (walk._replace(left=axis.left) for walk, axis in zip(shape.walks, problem.window, strict=True))
-    return replace(shape, walks=tuple(walks))
+    walks = (walk._replace(left=axis.left) for walk, axis in zip(tile.walks, problem.window, strict=True))
+    return replace(tile, walks=tuple(walks))
 
 
-def build_taps(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
-    last, problem = groups_innermost(problem), _prepared(recipe, problem)
-    shape = _rebased(problem, shape)
-    blocks = [walk.blocks(length) for walk, length in zip(shape.walks, problem.sizes[3:], strict=True)]
+def build_taps(builder: PlanBuilder, problem: ConvProblem, tile: TileConfig) -> None:
+    last, problem = groups_innermost(problem), _prepared(builder, problem)
+    tile = _rebased(problem, tile)
+    blocks = [walk.blocks(length) for walk, length in zip(tile.walks, problem.sizes[3:], strict=True)]
     outer, *inner = _spatial_order(problem, 4)
     order = (2, outer, 0, *inner, 1, 3) if last else (2, 0, 1, 3, outer, *inner)
-    patched = tuple(3 + i for i, walk in enumerate(shape.walks) if walk.patch > 1)
+    patched = tuple(3 + i for i, walk in enumerate(tile.walks) if walk.patch > 1)
     tiling, vector_axis = Tiling(patched, (), (*problem.sizes[:3], *blocks)), GROUPS if last else None
-    with routed(recipe, problem.sizes, problem.results, tiling, vector_axis) as targets:
-        hooks = (arguments.epilogue_hook(problem.epilogue, recipe.device, vector_axis), targets)
-        job = _job(problem, recipe.device, shape, hooks, (*problem.sizes[1:3], *blocks), order)
-        chunks = math.prod(walk.chunks for walk in shape.walks)
-        ragged = any(walk.filter % walk.chunk for walk in shape.walks)
+    with routed(builder, problem.sizes, problem.results, tiling, vector_axis) as targets:
+        hooks = (arguments.epilogue_hook(problem.epilogue, builder.device, vector_axis), targets)
+        job = _job(problem, builder.device, tile, hooks, (*problem.sizes[1:3], *blocks), order)
+        chunks = math.prod(walk.chunks for walk in tile.walks)
+        ragged = any(walk.filter % walk.chunk for walk in tile.walks)
         depth = tl.constexpr(1) if problem.depth == 1 else problem.depth
         _launch(
-            recipe, shape, direct_taps, job, depth, *map_leaves(tl.constexpr, (*stencil(shape.walks), chunks, ragged))
+            builder, tile, direct_taps, job, depth, *map_leaves(tl.constexpr, (*stencil(tile.walks), chunks, ragged))
         )
 
 
-def patches(problem: ConvProblem, shape: Shape) -> list[int]:
+def patches(problem: ConvProblem, tile: TileConfig) -> list[int]:
     """Of dy, along the batch and each spatial axis."""
-    return [problem.batch, *(walk.blocks(axis.output) for walk, axis in zip(shape.walks, problem.window, strict=True))]
+    return [problem.batch, *(walk.blocks(axis.output) for walk, axis in zip(tile.walks, problem.window, strict=True))]
 
 
-def build_weight(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
-    last, problem = groups_innermost(problem), _prepared(recipe, problem)
-    shape = _rebased(problem, shape)
-    counts, own = patches(problem, shape), (*problem.sizes[1:3], *(walk.chunks for walk in shape.walks))
+def build_weight(builder: PlanBuilder, problem: ConvProblem, tile: TileConfig) -> None:
+    last, problem = groups_innermost(problem), _prepared(builder, problem)
+    tile = _rebased(problem, tile)
+    counts, own = patches(problem, tile), (*problem.sizes[1:3], *(walk.chunks for walk in tile.walks))
     wanted = (
-        recipe.device.processors
+        builder.device.processors
         * _RESIDENT_LANES
         * (1 if last else 2)
-        // (problem.groups // shape.vector * math.prod(own))
+        // (problem.groups // tile.vector * math.prod(own))
     )
     if not last:  # a lane then stores each sum into a sector of its own, which takes longer than a patch
         wanted = min(max(wanted, 32), math.prod(counts) // 2)
     slices = splits.choices(problem, math.prod(counts), max(wanted, 1))[-1]
-    chunks, walk_order = range(5, 5 + len(shape.walks)), (0, *_spatial_order(problem, 1))
+    chunks, walk_order = range(5, 5 + len(tile.walks)), (0, *_spatial_order(problem, 1))
     order = (0, 2, *chunks, 1, 3, 4) if last else (0, 1, 3, 4, *chunks, 2)
     # A slice is laid out as more filters, so that a lane's groups stay one vector.
     sizes, in_memory = (
         (problem.groups, slices * problem.sizes[1], *problem.sizes[2:]),
         (*range(1, len(problem.sizes)), GROUPS),
     )
-    partial = recipe.scratch(problem.accumulator, sizes, in_memory)
-    target = arguments.target(partial, recipe.device, GROUPS)
-    job = _job(problem, recipe.device, shape, (Hook(None, (), ()), (target,)), (slices, *own), order)
+    partial = builder.scratch(problem.accumulator, sizes, in_memory)
+    target = arguments.target(partial, builder.device, GROUPS)
+    job = _job(problem, builder.device, tile, (Hook(None, (), ()), (target,)), (slices, *own), order)
     args = (
         problem.sizes[1],
         slices,
@@ -187,12 +185,12 @@ def build_weight(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
         tuple(tl.constexpr(walk_order.index(digit)) for digit in range(len(counts))),
     )
     _launch(
-        recipe,
-        shape,
+        builder,
+        tile,
         direct_weight,
         job,
         *args,
-        *map_leaves(tl.constexpr, stencil(shape.walks)),
-        resident=_resident(problem, shape),
+        *map_leaves(tl.constexpr, stencil(tile.walks)),
+        resident=_resident(problem, tile),
     )
-    add_up(recipe, partial, slices, in_memory, ElementwiseProblem(problem.sizes, problem.epilogue, problem.results))
+    add_up(builder, partial, slices, in_memory, ElementwiseProblem(problem.sizes, problem.epilogue, problem.results))

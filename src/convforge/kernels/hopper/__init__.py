@@ -40,9 +40,9 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     if is_pointwise(problem):  # every box is then a run of neighbours, and only the last is not full
         problem = flattened(problem, batch=True) or flattened(problem) or problem
     if problem.direction is Direction.BACKWARD_WEIGHT:
-        replies = [weight_plan.offer(problem, device, shape) for shape in tiles.WEIGHT_SHAPES]
+        replies = [weight_plan.offer(problem, device, tile) for tile in tiles.WEIGHT_TILES]
     else:
-        replies = [tap_plan.offer(problem, device, shape) for shape in tiles.TAP_SHAPES]
+        replies = [tap_plan.offer(problem, device, tile) for tile in tiles.TAP_TILES]
     if problem.direction is not Direction.BACKWARD_DATA and problem.window[-1].stride > LIMITS.step:
         replies = [replace(r, rate=r.rate / _FILLED) if isinstance(r, Offer) else r for r in replies]
     return with_passes(replies, problem, device, *needs_staging(problem))

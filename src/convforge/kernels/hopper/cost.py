@@ -7,7 +7,7 @@ that no data sheet gives are fitted to timings of every tile on an H100 SXM (ben
 from dataclasses import dataclass
 
 from ..family import cdiv
-from .tiles import Shape
+from .tiles import TileConfig
 
 CLOCK = 1.73e9
 DRAM_BYTES_PER_SECOND = 2.82e12
@@ -45,7 +45,7 @@ class Step:
 class Work:
     """What one tile does."""
 
-    shape: Shape
+    tile: TileConfig
     steps: float
     step: Step
     moved_bytes: int  # by the epilogue, for each element
@@ -57,10 +57,10 @@ def _slowest(*limits: float) -> float:
     return sum(limit**_SHARPNESS for limit in limits) ** (1 / _SHARPNESS)
 
 
-def _step_cycles(shape: Shape, step: Step) -> float:
-    multiplies = shape.m // 64 * step.depth_bytes / 32  # wgmma takes 64 rows by 32 bytes of depth
-    tensor_cores = multiplies * shape.n / 2 + step.promotions * shape.m * shape.n * _PROMOTION_CYCLES
-    shared = multiplies * 32 * (64 * len(shape.widths) + shape.n) / _SHARED_BYTES_PER_CYCLE
+def _step_cycles(tile: TileConfig, step: Step) -> float:
+    multiplies = tile.m // 64 * step.depth_bytes / 32  # wgmma takes 64 rows by 32 bytes of depth
+    tensor_cores = multiplies * tile.n / 2 + step.promotions * tile.m * tile.n * _PROMOTION_CYCLES
+    shared = multiplies * 32 * (64 * len(tile.widths) + tile.n) / _SHARED_BYTES_PER_CYCLE
     if step.squares:  # shared memory is then the limit, so what TMA writes counts too
         shared += (step.squares * _SQUARE_BYTES + step.rows * 128) / _SHARED_BYTES_PER_CYCLE
     tma = step.rows * (_UNSHARED_ROW_CYCLES if step.apart else _ROW_CYCLES) + step.ragged_rows * _RAGGED_ROW_CYCLES
@@ -69,17 +69,17 @@ def _step_cycles(shape: Shape, step: Step) -> float:
 
 def _tile_cycles(work: Work) -> tuple[float, float]:
     """Cycles between tiles in a long run, and what the last tile adds."""
-    shape = work.shape
-    multiply = work.steps * _step_cycles(shape, work.step)
+    tile = work.tile
+    multiply = work.steps * _step_cycles(tile, work.step)
     each = work.moved_bytes / _STORE_BYTES_PER_CYCLE + work.operations / _OPERATIONS_PER_CYCLE
-    epilogue = shape.m * shape.n * each + work.sums * shape.n * _SUM_CYCLES
-    if shape.consumers == 1:
+    epilogue = tile.m * tile.n * each + work.sums * tile.n * _SUM_CYCLES
+    if tile.consumers == 1:
         return multiply + epilogue, 0
     return _slowest(multiply, (multiply + epilogue) / 2), epilogue
 
 
 def steps_to_store(work: Work) -> float:
-    return work.shape.m * work.shape.n * work.moved_bytes / _STORE_BYTES_PER_CYCLE / _step_cycles(work.shape, work.step)
+    return work.tile.m * work.tile.n * work.moved_bytes / _STORE_BYTES_PER_CYCLE / _step_cycles(work.tile, work.step)
 
 
 def seconds_per_tile(work: Work, processors: int) -> float:

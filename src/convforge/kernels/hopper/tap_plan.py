@@ -17,11 +17,11 @@ from ..common.filters import block_diagonal
 from ..common.staging import detoured, into_scratch, staged
 from ..common.sums import routed
 from ..common.terms import terms
-from ..family import Offer, Recipe, Refusal, next_power_of_2
-from . import exits, maps, tiles
+from ..family import Offer, PlanBuilder, Refusal, next_power_of_2
+from . import maps, stores, tiles
 from .tap_gemm import TapJob, tap_gemm
 from .tap_tiling import Feed, TapTiling
-from .tiles import Shape
+from .tiles import TileConfig
 
 _MAX_FP8_ACCUMULATORS = 96
 _MAX_RUN = 8
@@ -31,16 +31,16 @@ _MAX_PADDED_BYTES = 1 << 28  # that kernel counts in 32 bits
 _WIDE_GROUP_BYTES = 256
 
 
-def _halo(problem: ConvProblem, shape: Shape, device: Device) -> Halo | None:
+def _halo(problem: ConvProblem, tile: TileConfig, device: Device) -> Halo | None:
     """The longest run of taps that leaves the ring enough stages. Among equals, the last axis stays innermost."""
     sweeps, found = boxes.sweeps(problem), []
     for axis, sweep in enumerate(sweeps):
         for run in range(2, _MAX_RUN + 1) if sweep.step == sweep.phases == 1 else ():
             halo = Halo(axis, run, max(next_power_of_2(2 * (run - 1) * sweep.dilation), 8), sweep.dilation)
-            if sweep.taps % run == 0 and shape.m >= _SWIZZLE_ROWS * halo.box:
-                final = into_scratch(Recipe(device), problem, exits.detours(problem, shape, halo))
-                tiling = TapTiling(final, shape, device, halo)
-                found += [halo] * (tiling.exit.bytes <= tiling.slot.spare_bytes(device.shared_bytes))
+            if sweep.taps % run == 0 and tile.m >= _SWIZZLE_ROWS * halo.box:
+                final = into_scratch(PlanBuilder(device), problem, stores.detours(problem, tile, halo))
+                tiling = TapTiling(final, tile, device, halo)
+                found += [halo] * (tiling.store.bytes <= tiling.slot.spare_bytes(device.shared_bytes))
     return max(found, key=lambda halo: (halo.run, halo.axis == len(sweeps) - 2), default=None)
 
 
@@ -57,63 +57,64 @@ def _feeds(tiling: TapTiling) -> list[Feed]:
     return feeds + [Feed.PADDED] * (uneven and filters.bytes < _MAX_PADDED_BYTES and not tiling.streams_filter)
 
 
-def _build(recipe: Recipe, tiling: TapTiling) -> None:
-    problem, shape = tiling.problem, tiling.shape
+def _build(builder: PlanBuilder, tiling: TapTiling) -> None:
+    problem, tile = tiling.problem, tiling.tile
     blocks = problem.blocks or ((problem.depth, problem.columns) if tiling.runs_on else None)
     if tiling.feed is Feed.PADDED:
-        problem = replace(problem, b=block_diagonal(recipe, problem.b, 1, shape.n, tiling.slot.k))
-    problem = staged(recipe, problem, maps.needs_staging(problem)[0], tiling.feed is Feed.COPIED)
-    with detoured(recipe, problem, exits.detours(problem, shape, tiling.halo)) as problem:
-        _launch(recipe, replace(tiling, problem=problem), blocks)
+        problem = replace(problem, b=block_diagonal(builder, problem.b, 1, tile.n, tiling.slot.k))
+    problem = staged(builder, problem, maps.needs_staging(problem)[0], tiling.feed is Feed.COPIED)
+    with detoured(builder, problem, stores.detours(problem, tile, tiling.halo)) as problem:
+        _launch(builder, replace(tiling, problem=problem), blocks)
 
 
-def _launch(recipe: Recipe, tiling: TapTiling, blocks: tuple[int, int] | None) -> None:
+def _launch(builder: PlanBuilder, tiling: TapTiling, blocks: tuple[int, int] | None) -> None:
     """With `blocks`, a step multiplies other groups' channels by zeros."""
-    problem, shape, device, halo = tiling.problem, tiling.shape, tiling.device, tiling.halo
-    a, b, k, way, cover = problem.a.tensor, problem.b.tensor, tiling.slot.k, tiling.exit, tiling.cover
+    problem, tile, device, halo = tiling.problem, tiling.tile, tiling.device, tiling.halo
+    a, b, k, store, cover = problem.a.tensor, problem.b.tensor, tiling.slot.k, tiling.store, tiling.cover
     items, pitches = cover.boxes * tiling.lanes, [sweep.phases for sweep in cover.sweeps]
     apart = not maps.side_by_side(a) or problem.depth * a.dtype.itemsize >= _WIDE_GROUP_BYTES
     mapped = functools.partial(
-        maps.image, cover=cover, steps=pitches, channels=way.slice_width, clipped=exits.ends_inside_a_slice(problem)
+        maps.image, cover=cover, steps=pitches, channels=store.slice_width, clipped=stores.ends_inside_a_slice(problem)
     )
-    slices = cover.tiling(problem.groups, tiling.columns * shape.n // way.slice_width)
-    with routed(recipe, problem.sizes, problem.results, slices) as targets:
+    slices = cover.tiling(problem.groups, tiling.columns * tile.n // store.slice_width)
+    with routed(builder, problem.sizes, problem.results, slices) as targets:
         epilogue = arguments.epilogue_hook(problem.epilogue, device)
         job = TapJob(
             items=items,
             schedule=cover.schedule(problem.groups, tiling.columns, device.processors, apart, tiling.streams_filter),
             source=maps.source(maps.unshared(a), cover, k, problem.tf32),
             pitch=problem.depth if a.strides[0] else 0,
-            filters=tuple(maps.filters(b, width, k, problem.tf32) for width in shape.widths),
+            filters=tuple(maps.filters(b, width, k, problem.tf32) for width in tile.widths),
             transposed=tl.constexpr(maps.filter_axis(b) != CHANNELS),
             tap_strides=maps.tap_strides(b),
             depth=problem.depth,
             width=arguments.vector_length(problem.columns),
-            epilogue=epilogue._replace(operands=_without(epilogue.operands, way.residuals)),
-            targets=_without(targets, way.results),
-            outputs=tuple(mapped(problem.results[i].tensor) for i in way.results),
-            residuals=tuple(mapped(problem.epilogue.operands[i]) for i in way.residuals),
+            epilogue=epilogue._replace(operands=_without(epilogue.operands, store.residuals)),
+            targets=_without(targets, store.results),
+            outputs=tuple(mapped(problem.results[i].tensor) for i in store.results),
+            residuals=tuple(mapped(problem.epilogue.operands[i]) for i in store.residuals),
             outermost=tl.constexpr(cover.order[0]),
             shift=tl.constexpr(halo.dilation if halo else 0),
             run_step=maps.tap_strides(b)[halo.axis - 1] * (-1 if cover.sweeps[-1].reversed else 1) if halo else 0,
             exact=terms(problem, device, blocks) if blocks and a.dtype.is_floating_point else None,
-            staged=tl.constexpr(way.slices),
-            sets=tl.constexpr(way.sets),
+            staged=tl.constexpr(store.slices),
+            sets=tl.constexpr(store.sets),
         )
-        registers = shape.spare_registers if tiling.feed is Feed.TRANSPOSED else _PRODUCER_REGISTERS
-        config = tiles.config(problem, shape, tiling.slot, way.slice_width, device.shared_bytes - way.bytes, registers)
-        recipe.steps.append(Launch(shape.name, tap_gemm, min(items, device.processors), (job, config), shape.options))
+        registers = tile.spare_registers if tiling.feed is Feed.TRANSPOSED else _PRODUCER_REGISTERS
+        ring_bytes = device.shared_bytes - store.bytes
+        config = tiles.config(problem, tile, tiling.slot, store.slice_width, ring_bytes, registers)
+        builder.steps.append(Launch(tile.name, tap_gemm, min(items, device.processors), (job, config), tile.options))
 
 
 def _without(members: tuple, indices: tuple[int, ...]) -> tuple:
     return tuple(None if i in indices else member for i, member in enumerate(members))
 
 
-def _size_class(problem: ConvProblem, shape: Shape) -> int:
+def _size_class(problem: ConvProblem, tile: TileConfig) -> int:
     """Class 2 is for mid-sized images. A tile that would win it by rate, but not suit them, competes in class 1."""
-    covers_all = shape.halo and problem.columns <= shape.n
-    fits_badly = len(shape.widths) > 1 and problem.columns % shape.n != 0
-    return min(shape.size_class, 1) if covers_all or fits_badly else shape.size_class
+    covers_all = tile.halo and problem.columns <= tile.n
+    fits_badly = len(tile.widths) > 1 and problem.columns % tile.n != 0
+    return min(tile.size_class, 1) if covers_all or fits_badly else tile.size_class
 
 
 def _overflows(tiling: TapTiling) -> bool:
@@ -126,23 +127,23 @@ def _overflows(tiling: TapTiling) -> bool:
     return cover.visits * tiling.steps * lanes >= 2**30 * tiling.device.processors or cover.boxes * lanes >= 2**30
 
 
-def offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
-    if problem.dtype in dtypes.FP8 and shape.accumulators > _MAX_FP8_ACCUMULATORS:
-        return Refusal(shape.name, "fp8 needs a second set of accumulators, which does not fit beside this tile")
-    if shape.n > 32 and problem.columns <= shape.n // 2:
-        return Refusal(shape.name, f"{problem.columns} channels would leave half of the tile empty")
-    tiling = TapTiling(problem, shape, device, _halo(problem, shape, device) if shape.halo else None)
-    if shape.halo and tiling.halo is None:
-        return Refusal(shape.name, "it needs a run of taps at stride 1 that fits shared memory")
+def offer(problem: ConvProblem, device: Device, tile: TileConfig) -> Offer | Refusal:
+    if problem.dtype in dtypes.FP8 and tile.accumulators > _MAX_FP8_ACCUMULATORS:
+        return Refusal(tile.name, "fp8 needs a second set of accumulators, which does not fit beside this tile")
+    if tile.n > 32 and problem.columns <= tile.n // 2:
+        return Refusal(tile.name, f"{problem.columns} channels would leave half of the tile empty")
+    tiling = TapTiling(problem, tile, device, _halo(problem, tile, device) if tile.halo else None)
+    if tile.halo and tiling.halo is None:
+        return Refusal(tile.name, "it needs a run of taps at stride 1 that fits shared memory")
     if _overflows(tiling):
-        return Refusal(shape.name, "it counts its tiles, and a processor's steps, in 32 bits")
+        return Refusal(tile.name, "it counts its tiles, and a processor's steps, in 32 bits")
     fed = [tiling if feed is tiling.feed else replace(tiling, feed=feed) for feed in _feeds(tiling)]
     rate, bare_rate = min(each.rates() for each in fed)
 
     def best() -> TapTiling:
         return min(fed, key=lambda each: each.seconds)
 
-    def build(recipe: Recipe) -> None:
-        _build(recipe, best())
+    def build(builder: PlanBuilder) -> None:
+        _build(builder, best())
 
-    return Offer(shape.name, build, lambda: best().seconds, rate, _size_class(problem, shape), max(rate - bare_rate, 0))
+    return Offer(tile.name, build, lambda: best().seconds, rate, _size_class(problem, tile), max(rate - bare_rate, 0))

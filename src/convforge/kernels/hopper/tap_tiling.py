@@ -1,4 +1,4 @@
-"""How tiles of one shape cover a forward or backward-data problem, and how long they take."""
+"""How tiles of one configuration cover a forward or backward-data problem, and how long they take."""
 
 import math
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from ..common import boxes
 from ..common.arguments import CHANNELS
 from ..common.boxes import Cover, Halo
 from ..family import cdiv
-from . import cost, exits, maps
-from .tiles import Shape, Slot
+from . import cost, maps, stores
+from .tiles import Slot, TileConfig
 
 _RAGGED_IMAGE_SHARE = 0.5  # of the cost of a ragged row of the filter, which every processor reads at once
 _SPLIT_SECTOR = 4  # ragged rows that cost as much as one of a filter whose rows share sectors
@@ -34,7 +34,7 @@ class Feed(Enum):
 @dataclass(frozen=True)
 class TapTiling:
     problem: ConvProblem
-    shape: Shape
+    tile: TileConfig
     device: Device
     halo: Halo | None = None
     feed: Feed = Feed.DIRECT
@@ -42,11 +42,11 @@ class TapTiling:
     @cached_property
     def depth_bytes(self) -> int:
         """Of one step: a 128-byte swizzle row, unless a shorter one wastes less of the channels."""
-        problem, shape = self.problem, self.shape
+        problem, tile = self.problem, self.tile
         if self.feed is Feed.TRANSPOSED:
             return 128
         depth = problem.depth * problem.dtype.itemsize
-        tiny = shape.m * shape.n <= 64 * 64 and problem.dtype not in dtypes.FP8
+        tiny = tile.m * tile.n <= 64 * 64 and problem.dtype not in dtypes.FP8
         if tiny and depth % 256 == 0:  # so small a step would be all barrier
             return 256
         return 32 if depth <= 32 else 64 if cdiv(depth, 64) % 2 and depth < 512 else 128
@@ -59,7 +59,7 @@ class TapTiling:
     @property
     def columns(self) -> int:
         """Channel tiles in one group."""
-        return cdiv(self.problem.columns, self.shape.n)
+        return cdiv(self.problem.columns, self.tile.n)
 
     @property
     def lanes(self) -> int:
@@ -73,22 +73,22 @@ class TapTiling:
 
     @cached_property
     def cover(self) -> Cover:
-        return boxes.cover(self.problem, self.shape.m, maps.LIMITS, self.halo)
+        return boxes.cover(self.problem, self.tile.m, maps.LIMITS, self.halo)
 
     @cached_property
     def slot(self) -> Slot:
-        shape, halo, size = self.shape, self.halo, self.depth_bytes
+        tile, halo, size = self.tile, self.halo, self.depth_bytes
         k = size // self.problem.dtype.itemsize
         if halo is None:
-            return Slot(k, (shape.m + shape.n) * size, shape.m)
-        rows = shape.m // halo.box
+            return Slot(k, (tile.m + tile.n) * size, tile.m)
+        rows = tile.m // halo.box
         return Slot(
-            k, (rows * halo.slabs + halo.run * shape.n) * size, rows, halo.run, halo.slabs, rows * size, halo.box
+            k, (rows * halo.slabs + halo.run * tile.n) * size, rows, halo.run, halo.slabs, rows * size, halo.box
         )
 
     @cached_property
-    def exit(self) -> exits.Exit:
-        return exits.exit_for(self.problem, self.shape, self.slot.spare_bytes(self.device.shared_bytes))
+    def store(self) -> stores.StorePlan:
+        return stores.plan_store(self.problem, self.tile, self.slot.spare_bytes(self.device.shared_bytes))
 
     @property
     def streams_filter(self) -> bool:
@@ -107,21 +107,26 @@ class TapTiling:
 
     @cached_property
     def _step(self) -> cost.Step:
-        """A row is ragged if it passes the end of its tensor, which none of a padded filter does."""
-        problem, shape, size, run = self.problem, self.shape, self.depth_bytes, self.slot.parts
-        filters, pieces, itemsize = problem.b.tensor, cdiv(size, 128), problem.dtype.itemsize
-        rows, filter_rows = self.slot.bytes // size * pieces, run * shape.n * pieces
-        short, shallow = ((t.sizes[CHANNELS] * itemsize % size != 0) / self.steps for t in (problem.a.tensor, filters))
-        empty = max(1 - filters.sizes[1] / self.columns / shape.n, 0)
+        """The work of one step. TMA is slower on a ragged row: one that passes the end of its tensor."""
+        problem, tile, size, run = self.problem, self.tile, self.depth_bytes, self.slot.parts
+        filters, swizzle_rows, itemsize = problem.b.tensor, cdiv(size, 128), problem.dtype.itemsize
+        rows, filter_rows = self.slot.bytes // size * swizzle_rows, run * tile.n * swizzle_rows
+        image_rows = rows - filter_rows
+        # The shares of the steps that overhang the channels, and of the filter's rows that overhang its columns.
+        image_tail, filter_tail = (
+            (tensor.sizes[CHANNELS] * itemsize % size != 0) / self.steps for tensor in (problem.a.tensor, filters)
+        )
+        column_tail = max(1 - filters.sizes[1] / self.columns / tile.n, 0)
         if self.streams_filter:  # the roles are swapped, and no row of the filter is read by many at once
-            ragged = (rows - filter_rows) * short + filter_rows * shallow * _RAGGED_IMAGE_SHARE
+            ragged = image_rows * image_tail + filter_rows * filter_tail * _RAGGED_IMAGE_SHARE
         else:
             along = CHANNELS if self.feed is Feed.COPIED else maps.filter_axis(filters) or CHANNELS
-            faulty = _SPLIT_SECTOR if filters.sizes[along] * itemsize % SECTOR_BYTES else max(shallow, empty)
-            ragged = (rows - filter_rows) * short * _RAGGED_IMAGE_SHARE * (not self.runs_on)
-            ragged += filter_rows * faulty * (self.feed is not Feed.PADDED)
-        squares = shape.n // 32 if self.feed is Feed.TRANSPOSED else 0
-        copies = (1 + (squares or run * len(shape.widths))) * pieces
+            splits_sectors = filters.sizes[along] * itemsize % SECTOR_BYTES != 0
+            penalty = _SPLIT_SECTOR if splits_sectors else max(filter_tail, column_tail)
+            ragged = image_rows * image_tail * _RAGGED_IMAGE_SHARE * (not self.runs_on)
+            ragged += filter_rows * penalty * (self.feed is not Feed.PADDED)
+        squares = tile.n // 32 if self.feed is Feed.TRANSPOSED else 0
+        copies = (1 + (squares or run * len(tile.widths))) * swizzle_rows
         return cost.Step(size * run, rows, ragged, copies, run * (problem.dtype in dtypes.FP8), squares)
 
     def _work(self, taps: float) -> cost.Work:
@@ -131,8 +136,8 @@ class TapTiling:
         ]
         operations = sum(bool(node.args) for node in problem.epilogue.expression.nodes)
         sums = sum(bool(result.summed) + result.moments for result in problem.results)
-        moved = sum(tensor.dtype.itemsize for tensor in images) + self.exit.left_out * _UNSTAGED_BYTES
-        return cost.Work(self.shape, taps * self.steps / self.slot.parts, self._step, moved, operations, sums)
+        moved = sum(tensor.dtype.itemsize for tensor in images) + self.store.left_out * _UNSTAGED_BYTES
+        return cost.Work(self.tile, taps * self.steps / self.slot.parts, self._step, moved, operations, sums)
 
     @cached_property
     def seconds(self) -> float:
@@ -145,7 +150,7 @@ class TapTiling:
         """With the epilogue, and without."""
         phases = self.phases
         steady = self._work(self.problem.taps / phases)
-        bare = cost.Work(self.shape, steady.steps, steady.step, self.problem.written[0].dtype.itemsize)
-        tiles = self.lanes * phases / self.shape.m
+        bare = cost.Work(self.tile, steady.steps, steady.step, self.problem.written[0].dtype.itemsize)
+        tiles = self.lanes * phases / self.tile.m
         rate = cost.seconds_per_tile(steady, self.device.processors) * tiles
         return rate, rate if bare == steady else cost.seconds_per_tile(bare, self.device.processors) * tiles

@@ -18,7 +18,7 @@ _REGISTERS = 504  # for one thread of each of the three warpgroups; a multiple o
 
 
 @dataclass(frozen=True)
-class Shape:
+class TileConfig:
     m: int
     widths: tuple[int, ...]
     warps: int  # of one consumer
@@ -49,20 +49,20 @@ class Shape:
         return {"num_warps": self.warps, "maxnreg": _REGISTERS // 3 if self.warps * self.consumers == 8 else 248}
 
 
-def _joint(m: int, *widths: int, size_class: int) -> Shape:
+def _joint(m: int, *widths: int, size_class: int) -> TileConfig:
     """Two warpgroups share a tile: the least traffic for a multiply, but nothing hides the epilogue."""
-    return Shape(m, widths, 8, 1, size_class)
+    return TileConfig(m, widths, 8, 1, size_class)
 
 
-def _pingpong(m: int, *widths: int, size_class: int) -> Shape:
-    return Shape(m, widths, 4, 2, size_class)
+def _pingpong(m: int, *widths: int, size_class: int) -> TileConfig:
+    return TileConfig(m, widths, 4, 2, size_class)
 
 
-def _single(m: int, *widths: int, size_class: int) -> Shape:
-    return Shape(m, widths, 4, 1, size_class)
+def _single(m: int, *widths: int, size_class: int) -> TileConfig:
+    return TileConfig(m, widths, 4, 1, size_class)
 
 
-TAP_SHAPES = (
+TAP_TILES = (
     _joint(128, 256, size_class=0),
     _joint(256, 128, size_class=0),
     _joint(256, 128, 32, size_class=0),
@@ -80,8 +80,8 @@ TAP_SHAPES = (
     _single(64, 32, size_class=4),
     # A narrow tile does few multiplies for each row that TMA moves.
     *(
-        replace(shape, halo=True)
-        for shape in (
+        replace(tile, halo=True)
+        for tile in (
             _pingpong(256, 32, size_class=2),
             _pingpong(128, 64, size_class=2),
             _pingpong(128, 64, 32, size_class=2),
@@ -89,7 +89,7 @@ TAP_SHAPES = (
     ),
 )
 
-WEIGHT_SHAPES = (
+WEIGHT_TILES = (
     _joint(128, 256, size_class=0),
     _joint(256, 128, size_class=0),
     _joint(128, 128, 64, size_class=3),
@@ -133,20 +133,19 @@ class Slot:
 
 
 def config(
-    problem: ConvProblem, shape: Shape, slot: Slot, slice_width: int, shared_bytes: int, producer_registers: int
+    problem: ConvProblem, tile: TileConfig, slot: Slot, slice_width: int, ring_bytes: int, producer_registers: int
 ) -> Config:
-    """`shared_bytes` is what the ring may use."""
-    stages = slot.stages(shared_bytes)
+    stages = slot.stages(ring_bytes)
     plain = Config(
-        m=shape.m,
-        widths=shape.widths,
-        n=shape.n,
+        m=tile.m,
+        widths=tile.widths,
+        n=tile.n,
         k=slot.k,
         accumulator=TRITON_TYPES[problem.accumulator],
         promotes=problem.dtype in dtypes.FP8,
         stages=stages,
         stage_bytes=slot.bytes,
-        consumers=shape.consumers,
+        consumers=tile.consumers,
         consumer_registers=(_REGISTERS - producer_registers) // 2,
         producer_registers=producer_registers,
         parts=slot.parts,

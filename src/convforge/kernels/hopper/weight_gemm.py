@@ -18,14 +18,14 @@ from triton.experimental.gluon.language.nvidia import hopper
 from ...runtime.gluon import as_box, sync_warps, tma_load, widened
 from ..common import taps
 from ..common.access import unravel
-from . import pieces, pipeline, transposing
+from . import pipeline, stream_k, transposing
 from .pipeline import Config, Ring, Stages
 from .weight_result import PIECE_GAP, Filter, store_piece, store_whole
 
 
 class WeightJob(NamedTuple):
     result: Filter
-    cuts: pieces.Cuts
+    cuts: stream_k.StreamK
     partial: Any  # a pointer to the pieces; None where every tile is whole
     axes: Any
     outermost: Any  # constant: the axis that the tensor maps have first
@@ -45,12 +45,12 @@ class Item(NamedTuple):
 
 @gluon.jit
 def _count(job: WeightJob) -> gl.tensor:
-    return pieces.count(job.cuts)
+    return stream_k.count(job.cuts)
 
 
 @gluon.jit
 def _locate(job: WeightJob, number: gl.tensor, C: Config) -> gl.tuple:
-    tile, first, boxes, place = pieces.locate(job.cuts, number)
+    tile, first, boxes, place = stream_k.locate(job.cuts, number)
     group, row_tile, column_tile = unravel(tile, job.result.counts)
     return Item(group, row_tile * C.m, column_tile * (C.n // C.slice_width), first, boxes, place), boxes
 

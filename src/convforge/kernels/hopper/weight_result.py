@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..common.access import await_inputs, finish, unravel
-from . import pieces
+from . import stream_k
 from .pipeline import Config
 
 # Pieces a power of two apart would share a few sets of L1, and be read one after another.
@@ -88,7 +88,7 @@ def store_piece(
 @triton.jit
 def add_pieces(
     result: Filter,
-    cuts: pieces.Cuts,
+    cuts: stream_k.StreamK,
     partial: tl.tensor,
     most: tl.tensor,
     digits: tl.tuple,
@@ -111,7 +111,7 @@ def add_pieces(
         start = partial + (chunk * blocks + block) * BLOCK + tl.arange(0, BLOCK)[None, :]
         total = tl.zeros([DEPTH, BLOCK], tl.float32)
         for first in range(0, most, DEPTH):
-            place, exists = pieces.places(cuts, own, first + tl.arange(0, DEPTH)[:, None])
+            place, exists = stream_k.places(cuts, own, first + tl.arange(0, DEPTH)[:, None])
             total += tl.load(start + place * (chunks * blocks * BLOCK + PIECE_GAP), exists, 0.0)
         value = tl.sum(total, 0).reshape(down // 8, across // 8, 8, 8).permute(0, 2, 1, 3).reshape(down, across)
         rows = first_row + tl.arange(0, down)[:, None]

@@ -1,4 +1,4 @@
-"""How tiles of one shape cover a backward-weight problem, and how long they take."""
+"""How tiles of one configuration cover a backward-weight problem, and how long they take."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,8 +10,8 @@ from ..common import boxes
 from ..common.boxes import Cover, Halo
 from ..family import cdiv
 from . import cost, maps
-from .pieces import Cutting, cuttings, evenly
-from .tiles import Shape, Slot
+from .stream_k import Partition, evenly, partitions
+from .tiles import Slot, TileConfig
 
 _MAX_HALO_COLUMNS = 320
 _SLAB_ROWS = 16  # the depth of one wgmma
@@ -25,7 +25,7 @@ _PIECE_STORE, _FINAL_STORE = 4, 12
 @dataclass(frozen=True)
 class WeightTiling:
     problem: ConvProblem
-    kind: Shape  # one with a halo has no widths yet
+    kind: TileConfig  # one with a halo has no widths yet
     device: Device
 
     @property
@@ -61,26 +61,26 @@ class WeightTiling:
         return Halo(len(self.problem.window), run, self.pixels // _SLAB_ROWS, 1)
 
     @cached_property
-    def shape(self) -> Shape:
+    def tile(self) -> TileConfig:
         if self.halo is None:
             return self.kind
         return replace(self.kind, widths=tuple(bit for bit in (256, 128, 64, 32) if self.halo.run * self.chunk & bit))
 
     @property
     def slot(self) -> Slot:
-        shape, halo, size = self.shape, self.halo, self.problem.dtype.itemsize
+        tile, halo, size = self.tile, self.halo, self.problem.dtype.itemsize
         if halo is None:
             parts = 2 if self.transposes else 1
             return Slot(
                 self.pixels,
-                (shape.m + shape.n) * self.pixels * size,
+                (tile.m + tile.n) * self.pixels * size,
                 self.pixels,
                 parts,
                 from_registers=self.transposes,
             )
         slab = _SLAB_ROWS * self.chunk * size
-        total = shape.m * self.pixels * size + halo.slabs * slab
-        return Slot(self.pixels, total, _SLAB_ROWS, halo.box, halo.slabs, slab, shape.widths[0] // self.chunk)
+        total = tile.m * self.pixels * size + halo.slabs * slab
+        return Slot(self.pixels, total, _SLAB_ROWS, halo.box, halo.slabs, slab, tile.widths[0] // self.chunk)
 
     @cached_property
     def cover(self) -> Cover:
@@ -89,9 +89,9 @@ class WeightTiling:
     @property
     def counts(self) -> tuple[int, int, int]:
         """Groups, row tiles and column tiles."""
-        problem, shape = self.problem, self.shape
+        problem, tile = self.problem, self.tile
         columns = self.chunks * self.chunk * problem.taps
-        return problem.groups, cdiv(problem.sizes[1], shape.m), cdiv(columns, shape.n)
+        return problem.groups, cdiv(problem.sizes[1], tile.m), cdiv(columns, tile.n)
 
     def _outside(self) -> float:
         """The share of boxes that see only padding under the first tap, whose tile is then the slowest."""
@@ -99,35 +99,35 @@ class WeightTiling:
         return 1 - math.prod(replace(sweep, taps=1).visits(box) / sweep.boxes(box) for sweep, box in axes)
 
     def _step(self, outside: float) -> cost.Step:
-        problem, shape, halo, padded = self.problem, self.shape, self.halo, self.chunks * self.chunk
-        dy, x = shape.m * problem.dtype.itemsize // 128, halo.slabs / halo.box if halo else shape.n // self.chunk
+        problem, tile, halo, padded = self.problem, self.tile, self.halo, self.chunks * self.chunk
+        dy, x = tile.m * problem.dtype.itemsize // 128, halo.slabs / halo.box if halo else tile.n // self.chunk
         ragged = x * _OUTSIDE_ROW * outside
         if problem.groups == 1:
-            ragged += dy * (1 - problem.sizes[1] / self.counts[1] / shape.m) + x * (1 - problem.depth / padded)
+            ragged += dy * (1 - problem.sizes[1] / self.counts[1] / tile.m) + x * (1 - problem.depth / padded)
         if problem.taps > 1:
-            ragged += x * (_SHIFTED_ROW + (0 if halo else _REPEATED_ROW * max(1 - padded / shape.n, 0)))
+            ragged += x * (_SHIFTED_ROW + (0 if halo else _REPEATED_ROW * max(1 - padded / tile.n, 0)))
         step = cost.Step(self.pixels * problem.dtype.itemsize, (dy + x) * self.pixels, ragged * self.pixels, dy + x)
         return replace(step, squares=x) if self.transposes else step
 
-    def seconds(self, cutting: Cutting) -> float:
-        shape, processors = self.shape, self.device.processors
-        step = replace(self._step(self._outside()), apart=cutting.helpers > 0)
-        if not cutting.cut:
-            work = cost.Work(shape, cutting.boxes, step, _FINAL_STORE)
-            return cost.seconds(work, cutting.whole, processors, self.problem.bytes)
-        waves = cutting.whole // processors
-        work = cost.Work(shape, waves * cutting.boxes + cutting.length, step, waves * _FINAL_STORE + _PIECE_STORE)
-        adding = cost.reduce_seconds(cutting.pieces * shape.m * shape.n * self.problem.accumulator.itemsize)
-        return cost.seconds(work, min(cutting.programs, processors), processors, self.problem.bytes) + adding
+    def seconds(self, partition: Partition) -> float:
+        tile, processors = self.tile, self.device.processors
+        step = replace(self._step(self._outside()), apart=partition.helpers > 0)
+        if not partition.cut:
+            work = cost.Work(tile, partition.boxes, step, _FINAL_STORE)
+            return cost.seconds(work, partition.whole, processors, self.problem.bytes)
+        waves = partition.whole // processors
+        work = cost.Work(tile, waves * partition.boxes + partition.length, step, waves * _FINAL_STORE + _PIECE_STORE)
+        adding = cost.reduce_seconds(partition.pieces * tile.m * tile.n * self.problem.accumulator.itemsize)
+        return cost.seconds(work, min(partition.programs, processors), processors, self.problem.bytes) + adding
 
     def rate(self) -> float:
-        one_step = cost.seconds_per_tile(cost.Work(self.shape, 1, self._step(0), 0), self.device.processors)
+        one_step = cost.seconds_per_tile(cost.Work(self.tile, 1, self._step(0), 0), self.device.processors)
         return one_step * math.prod(self.counts) / self.pixels
 
     @cached_property
-    def cutting(self) -> Cutting:
+    def partition(self) -> Partition:
         tiles, length = math.prod(self.counts), self.cover.boxes
         if self.problem.slices:
             return evenly(tiles, length, self.problem.slices)
-        overhead = cost.steps_to_store(cost.Work(self.shape, 1, self._step(0), _PIECE_STORE))
-        return min(cuttings(tiles, length, self.device.processors, overhead), key=self.seconds)
+        overhead = cost.steps_to_store(cost.Work(self.tile, 1, self._step(0), _PIECE_STORE))
+        return min(partitions(tiles, length, self.device.processors, overhead), key=self.seconds)

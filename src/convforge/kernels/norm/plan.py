@@ -17,7 +17,7 @@ from ..common import arguments
 from ..common.access import Target, View
 from ..common.emit import TRITON_TYPES
 from ..common.sums import Tiling, add_up, routed
-from ..family import Recipe, cdiv
+from ..family import PlanBuilder, cdiv
 from .kernels import Job, Walk, normalize
 from .statistics import Sets, merge_sets
 from .tiling import NormTiling
@@ -105,12 +105,12 @@ def _job(problem: NormProblem, tiling: NormTiling, device: Device) -> Job:
 
 
 def _gradient_targets(
-    recipe: Recipe, tiling: NormTiling, sums: Sequence[Result], parts: int
+    builder: PlanBuilder, tiling: NormTiling, sums: Sequence[Result], parts: int
 ) -> AbstractContextManager[tuple[Target, ...]]:
     """A steady program adds up its own steps, so it has one partial sum, which an axis of parts in front numbers."""
     sizes, counts, last = tiling.sizes, tiling.counts, len(tiling.sizes) - 1
     if not tiling.steady:
-        return routed(recipe, sizes, sums, Tiling((last - 1,), (last,), counts), last)
+        return routed(builder, sizes, sums, Tiling((last - 1,), (last,), counts), last)
     counts = tuple(1 if axis in tiling.walked else count for axis, count in enumerate(counts))
 
     def with_parts(result: Result) -> Result:
@@ -118,26 +118,26 @@ def _gradient_targets(
         return Result(tensor, (0, *(axis + 1 for axis in result.summed)))
 
     sides = Tiling((last,), (last + 1,), (parts, *counts))
-    return routed(recipe, (parts, *counts[:-2], *sizes[-2:]), [*map(with_parts, sums)], sides, last + 1)
+    return routed(builder, (parts, *counts[:-2], *sizes[-2:]), [*map(with_parts, sums)], sides, last + 1)
 
 
-def _launch(recipe: Recipe, label: str, tiling: NormTiling, args: tuple[Job, Sets, Walk], *loops: bool) -> None:
-    programs, device = math.prod(each.value for each in args[2].programs), recipe.device
+def _launch(builder: PlanBuilder, label: str, tiling: NormTiling, args: tuple[Job, Sets, Walk], *loops: bool) -> None:
+    programs, device = math.prod(each.value for each in args[2].programs), builder.device
     warps = max(tiling.rows * tiling.columns // 8 // device.warp_size, 1)
     constants = map(tl.constexpr, (*loops, device.overlaps_launches))
-    recipe.steps.append(Launch(label, normalize, programs, (*args, *constants), {"num_warps": warps}))
+    builder.steps.append(Launch(label, normalize, programs, (*args, *constants), {"num_warps": warps}))
 
 
-def _merge(recipe: Recipe, sets: Sets, partial: Strided, per_set: int) -> None:
+def _merge(builder: PlanBuilder, sets: Sets, partial: Strided, per_set: int) -> None:
     planes, parts, count = partial.sizes
     members, count = parts * per_set, count // per_set
     shape = (256, 4) if members > 32 else (8, 64)
-    args = (sets, arguments.view(partial, recipe.device, None), count, members, arguments.divisor(per_set))
-    constants = map(tl.constexpr, (planes, *shape, recipe.device.overlaps_launches))
-    recipe.steps.append(Launch("reduce", merge_sets, cdiv(count, shape[1]), (*args, *constants), {"num_warps": 8}))
+    args = (sets, arguments.view(partial, builder.device, None), count, members, arguments.divisor(per_set))
+    constants = map(tl.constexpr, (planes, *shape, builder.device.overlaps_launches))
+    builder.steps.append(Launch("reduce", merge_sets, cdiv(count, shape[1]), (*args, *constants), {"num_warps": 8}))
 
 
-def _average_into(recipe: Recipe, problem: NormProblem, per_image: Strided, running: Strided) -> None:
+def _average_into(builder: PlanBuilder, problem: NormProblem, per_image: Strided, running: Strided) -> None:
     """Instance norm's running statistics follow the mean of the images' own."""
     wide = problem.accumulator
     nodes = (
@@ -149,15 +149,15 @@ def _average_into(recipe: Recipe, problem: NormProblem, per_image: Strided, runn
         Node("add", wide, (1, 6)),
     )
     blend = Fused(Expression(nodes, (7,)), (running,), (problem.momentum, problem.images))
-    add_up(recipe, per_image, problem.sizes[1], (0,), ElementwiseProblem(running.sizes, blend, (Result(running),)))
+    add_up(builder, per_image, problem.sizes[1], (0,), ElementwiseProblem(running.sizes, blend, (Result(running),)))
 
 
-def build(recipe: Recipe, problem: NormProblem, name: str, tiling: NormTiling, parts: int | None) -> None:
+def build(builder: PlanBuilder, problem: NormProblem, name: str, tiling: NormTiling, parts: int | None) -> None:
     """Without `parts`, a program walks whole sets."""
-    device, count = recipe.device, math.prod(problem.sizes) // problem.set_size
+    device, count = builder.device, math.prod(problem.sizes) // problem.set_size
 
     def pair() -> list[Strided]:
-        return [recipe.scratch(problem.accumulator, (count,), (0,)) for _ in range(2)]
+        return [builder.scratch(problem.accumulator, (count,), (0,)) for _ in range(2)]
 
     running = [each for each in (problem.running_mean, problem.running_var) if each and problem.updates]
     per_image = pair() if running and not problem.sets_are_channels else []
@@ -166,16 +166,16 @@ def build(recipe: Recipe, problem: NormProblem, name: str, tiling: NormTiling, p
     job, walk = _job(problem, tiling, device), _walk(tiling, cdiv(tiling.steps, parts or 1), per_set)
     if splits:
         planes = 3 if problem.center and not problem.backward else 2
-        partial = recipe.scratch(_precise(problem), (planes, walk.programs[0].value, lines(tiling)), (0, 1, 2))
+        partial = builder.scratch(_precise(problem), (planes, walk.programs[0].value, lines(tiling)), (0, 1, 2))
         gathering = job._replace(partial=(arguments.view(partial, device, None),))
-        _launch(recipe, "statistics", tiling, (gathering, sets, walk), True, False)
-        _merge(recipe, sets, partial, per_set)
+        _launch(builder, "statistics", tiling, (gathering, sets, walk), True, False)
+        _merge(builder, sets, partial, per_set)
     last, results = len(tiling.sizes) - 1, tiling.merged.results[: len(problem.results)]
     with (
-        routed(recipe, tiling.sizes, results, Tiling((last - 1,), (last,), tiling.counts), last) as targets,
-        _gradient_targets(recipe, tiling, tiling.merged.results[len(results) : -1], walk.programs[0].value) as sums,
+        routed(builder, tiling.sizes, results, Tiling((last - 1,), (last,), tiling.counts), last) as targets,
+        _gradient_targets(builder, tiling, tiling.merged.results[len(results) : -1], walk.programs[0].value) as sums,
     ):
         applying = job._replace(targets=targets, gradients=sums)
-        _launch(recipe, name, tiling, (applying, sets, walk), gathers(problem) and not splits, True)
+        _launch(builder, name, tiling, (applying, sets, walk), gathers(problem) and not splits, True)
     for own, kept in zip(per_image, running, strict=False):
-        _average_into(recipe, problem, own, kept)
+        _average_into(builder, problem, own, kept)

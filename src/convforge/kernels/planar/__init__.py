@@ -13,7 +13,7 @@ from ..common import arguments, products, splits
 from ..common.arguments import CHANNELS
 from ..common.planes import PIXELS, flattened, is_pointwise
 from ..common.sums import Tiling, routed
-from ..family import Offer, Recipe, Refusal, cdiv, next_power_of_2, ranked
+from ..family import Offer, PlanBuilder, Refusal, cdiv, next_power_of_2, ranked
 from .kernels import planar_taps, planar_weight
 
 _LEAST_VECTOR = 8  # bytes; planes that start on fewer are read an element at a time
@@ -26,9 +26,15 @@ _BYTES_PER_SECOND = 2e10
 
 
 def _launch(
-    recipe: Recipe, problem: ConvProblem, name: str, tile: tuple[int, ...], kernel: object, programs: int, *args: object
+    builder: PlanBuilder,
+    problem: ConvProblem,
+    name: str,
+    tile: tuple[int, ...],
+    kernel: object,
+    programs: int,
+    *args: object,
 ) -> None:
-    device, (m, n, k) = recipe.device, tile
+    device, (m, n, k) = builder.device, tile
     args = (
         *args,
         arguments.vector_length(problem.window[0].input),
@@ -36,16 +42,16 @@ def _launch(
         *products.constants(problem, device),
     )
     stages = products.stages(problem, device, (m + n) * k * max(problem.dtype.itemsize, 2))
-    recipe.steps.append(
+    builder.steps.append(
         Launch(name, kernel, programs, args, {"num_warps": 8 if m * n > 8192 else 4, "num_stages": stages})
     )
 
 
-def _build_taps(recipe: Recipe, problem: ConvProblem, name: str, tile: tuple[int, ...]) -> None:
-    device, (groups, images, width, area) = recipe.device, problem.sizes
+def _build_taps(builder: PlanBuilder, problem: ConvProblem, name: str, tile: tuple[int, ...]) -> None:
+    device, (groups, images, width, area) = builder.device, problem.sizes
     rows, pieces = cdiv(width, tile[0]), cdiv(area, tile[1])
     tiling = Tiling((CHANNELS,), (PIXELS,), (groups, images, rows, pieces))
-    with routed(recipe, problem.sizes, problem.results, tiling, PIXELS) as targets:
+    with routed(builder, problem.sizes, problem.results, tiling, PIXELS) as targets:
         args = (
             arguments.factor_hook(problem.a, device, PIXELS),
             arguments.factor_hook(problem.b, device, 1 if problem.b.tensor.strides[1] == 1 else CHANNELS),
@@ -54,15 +60,15 @@ def _build_taps(recipe: Recipe, problem: ConvProblem, name: str, tile: tuple[int
             tuple(map(arguments.divisor, (images, groups, pieces, rows))),
             *map(arguments.vector_length, (width, problem.depth)),
         )
-        _launch(recipe, problem, name, tile, planar_taps, images * groups * pieces * rows, *args)
+        _launch(builder, problem, name, tile, planar_taps, images * groups * pieces * rows, *args)
 
 
-def _build_weight(recipe: Recipe, problem: ConvProblem, name: str, tile: tuple[int, ...]) -> None:
-    device, (groups, filters, channels, _) = recipe.device, problem.sizes
+def _build_weight(builder: PlanBuilder, problem: ConvProblem, name: str, tile: tuple[int, ...]) -> None:
+    device, (groups, filters, channels, _) = builder.device, problem.sizes
     counts, steps = (groups, cdiv(filters, tile[0]), cdiv(channels, tile[1])), cdiv(problem.window[0].input, tile[2])
     total = steps * problem.batch
     slices = splits.choices(problem, total, max(2 * device.processors // math.prod(counts), 1))[-1]
-    with splits.sliced(recipe, problem, slices) as (epilogue, targets):
+    with splits.sliced(builder, problem, slices) as (epilogue, targets):
         args = (
             arguments.factor_hook(problem.a, device, PIXELS),
             arguments.factor_hook(problem.b, device, PIXELS),
@@ -73,7 +79,7 @@ def _build_weight(recipe: Recipe, problem: ConvProblem, name: str, tile: tuple[i
             arguments.divisor(steps),
             *map(arguments.vector_length, (filters, channels)),
         )
-        _launch(recipe, problem, name, tile, planar_weight, slices * math.prod(counts), *args)
+        _launch(builder, problem, name, tile, planar_weight, slices * math.prod(counts), *args)
 
 
 def _side(length: int) -> int:

@@ -19,13 +19,13 @@ from ..common import arguments
 from ..common.arguments import CHANNELS
 from ..common.emit import TRITON_TYPES
 from ..common.sums import routed
-from ..family import Recipe
+from ..family import PlanBuilder
 from .windows import Job, Numbers, Slide
 
 
 class Way(NamedTuple):
     name: str
-    build: Callable[[Recipe], None]
+    build: Callable[[PlanBuilder], None]
 
 
 def image(problem: PoolProblem) -> Strided:
@@ -64,10 +64,10 @@ def _numbers(indices: Indices, device: Device, vector_axis: int | None) -> Numbe
 
 @contextmanager
 def job(
-    recipe: Recipe, problem: PoolProblem, window: Sequence[Slide], counts: Sequence[int], vector_axis: int | None
+    builder: PlanBuilder, problem: PoolProblem, window: Sequence[Slide], counts: Sequence[int], vector_axis: int | None
 ) -> Iterator[Job]:
     """For a kernel launched inside the block. `counts` are of lanes along each axis."""
-    device, pooling, lanes = recipe.device, problem.pooling, math.prod(counts)
+    device, pooling, lanes = builder.device, problem.pooling, math.prod(counts)
     order, wide = memory_order(image(problem).strides), lanes > 2**30
     others = vector_axis if vector_axis == CHANNELS or pooling.backward else None
     lowest = -math.inf if problem.dtype.is_floating_point else torch.iinfo(problem.dtype).min
@@ -80,7 +80,7 @@ def job(
         lowest if pooling.maximum and not pooling.backward else 0,
         device.overlaps_launches,
     )
-    with routed(recipe, problem.sizes, problem.results, vector_axis=others) as targets:
+    with routed(builder, problem.sizes, problem.results, vector_axis=others) as targets:
         yield Job(
             arguments.factor_hook(problem.source, device, vector_axis),
             arguments.epilogue_hook(problem.epilogue, device, others),

@@ -12,7 +12,7 @@ from ...problem.strided import SECTOR_BYTES, VECTOR_BYTES
 from ...problem.window import Axis
 from ...runtime.steps import Launch
 from ..common.arguments import CHANNELS
-from ..family import Recipe, Refusal, cdiv
+from ..family import PlanBuilder, Refusal, cdiv
 from . import jobs
 from .jobs import Way
 from .patch import Walk, patch_pool
@@ -59,7 +59,7 @@ def _counts(problem: PoolProblem, patch: Sequence[int], channels: int) -> list[i
     return [cdiv(size, each) for size, each in zip(problem.sizes, (1, 1, channels, *patch), strict=True)]
 
 
-def _build(recipe: Recipe, problem: PoolProblem, name: str, patch: Sequence[int], channels: int) -> None:
+def _build(builder: PlanBuilder, problem: PoolProblem, name: str, patch: Sequence[int], channels: int) -> None:
     last, counts = jobs.channels_last(problem), _counts(problem, patch, channels)
     window = [
         jobs.slide(problem, replace(axis, stride=1), True)._replace(filter=axis.filter)
@@ -67,10 +67,10 @@ def _build(recipe: Recipe, problem: PoolProblem, name: str, patch: Sequence[int]
         else jobs.slide(problem, axis, not problem.adaptive)
         for axis in problem.window
     ]
-    with jobs.job(recipe, problem, window, counts, CHANNELS if last else len(counts) - 1) as job:
+    with jobs.job(builder, problem, window, counts, CHANNELS if last else len(counts) - 1) as job:
         args = (job, _walks(problem, patch), None if last else counts[CHANNELS], *map(tl.constexpr, (_LANES, channels)))
-        options = {"num_warps": _LANES // recipe.device.warp_size}
-        recipe.steps.append(Launch(name, patch_pool, cdiv(math.prod(counts), _LANES), args, options))
+        options = {"num_warps": _LANES // builder.device.warp_size}
+        builder.steps.append(Launch(name, patch_pool, cdiv(math.prod(counts), _LANES), args, options))
 
 
 def _length(problem: PoolProblem, axis: Axis, windows: int) -> int:

@@ -12,7 +12,7 @@ from ...runtime.device import Device
 from ...runtime.steps import Launch
 from ..common import arguments
 from ..common.arguments import CHANNELS
-from ..family import Recipe, Refusal, cdiv
+from ..family import PlanBuilder, Refusal, cdiv
 from . import jobs
 from .jobs import Way
 from .wide import wide_pool
@@ -39,7 +39,7 @@ def _merged(tensor: Strided, walked: int) -> Strided:
     return replace(tensor, sizes=(*kept, *[1] * (len(whole) - 1), math.prod(whole))) if whole else tensor
 
 
-def _build(recipe: Recipe, problem: PoolProblem, name: str, tile: tuple[int, int, int]) -> None:
+def _build(builder: PlanBuilder, problem: PoolProblem, name: str, tile: tuple[int, int, int]) -> None:
     walked, last = _walked(problem), jobs.channels_last(problem)
     window = [jobs.slide(problem, axis, False) for axis in problem.window]
     lengths = [axis.filter for axis in problem.window[:walked]]
@@ -48,7 +48,7 @@ def _build(recipe: Recipe, problem: PoolProblem, name: str, tile: tuple[int, int
     vector_axis = CHANNELS if last else None if walked else len(counts) - 1
     options = {"num_warps": 8 if math.prod(tile) > 2048 else 4}
     merged = replace(problem, source=problem.source.mapped(lambda tensor: _merged(tensor, walked)))
-    with jobs.job(recipe, merged, window, counts, vector_axis) as job:
+    with jobs.job(builder, merged, window, counts, vector_axis) as job:
         taps = problem.taps if last or walked else arguments.vector_length(problem.taps)
         args = (
             job,
@@ -57,7 +57,7 @@ def _build(recipe: Recipe, problem: PoolProblem, name: str, tile: tuple[int, int
             taps,
             *map(tl.constexpr, (*tile, _UNROLL)),
         )
-        recipe.steps.append(Launch(name, wide_pool, cdiv(math.prod(counts), tile[0]), args, options))
+        builder.steps.append(Launch(name, wide_pool, cdiv(math.prod(counts), tile[0]), args, options))
 
 
 def _fills(problem: PoolProblem, device: Device) -> bool:

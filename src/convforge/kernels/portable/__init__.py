@@ -17,7 +17,7 @@ from ..common.arguments import CHANNELS
 from ..common.staging import staged, with_passes
 from ..common.sums import routed
 from ..common.terms import terms
-from ..family import Offer, Recipe, Refusal, cdiv, next_power_of_2
+from ..family import Offer, PlanBuilder, Refusal, cdiv, next_power_of_2
 from .gemm import tap_gemm, weight_gemm
 
 # Rough figures for one processor; they only need to rank these tiles, and this family against the others.
@@ -31,7 +31,7 @@ _RESIDENT = 2  # programs on one processor
 
 
 @dataclass(frozen=True)
-class Shape:
+class TileConfig:
     m: int
     n: int
     warps: int
@@ -42,14 +42,19 @@ class Shape:
         return f"portable_{self.m}x{self.n}"
 
 
-TAP_SHAPES = (
-    Shape(128, 128, 8, 0),
-    Shape(128, 64, 4, 0),
-    Shape(128, 32, 4, 0),
-    Shape(128, 16, 4, 0),
-    Shape(32, 32, 4, 1),
+TAP_TILES = (
+    TileConfig(128, 128, 8, 0),
+    TileConfig(128, 64, 4, 0),
+    TileConfig(128, 32, 4, 0),
+    TileConfig(128, 16, 4, 0),
+    TileConfig(32, 32, 4, 1),
 )
-WEIGHT_SHAPES = (Shape(128, 128, 8, 0), Shape(64, 64, 4, 0), Shape(32, 32, 4, 0), Shape(16, 32, 2, 0))
+WEIGHT_TILES = (
+    TileConfig(128, 128, 8, 0),
+    TileConfig(64, 64, 4, 0),
+    TileConfig(32, 32, 4, 0),
+    TileConfig(16, 32, 2, 0),
+)
 
 
 def _largest_tile(problem: ConvProblem, device: Device) -> int:
@@ -87,9 +92,9 @@ def _overlap(problem: ConvProblem) -> float:
     return problem.taps / strides
 
 
-def _gathers(problem: ConvProblem, shape: Shape) -> bool:
+def _gathers(problem: ConvProblem, tile: TileConfig) -> bool:
     """Whether the tap kernel reads a channels-first image as it lies, since few tiles and taps read each element."""
-    reads = _overlap(problem) * cdiv(problem.columns, shape.n)
+    reads = _overlap(problem) * cdiv(problem.columns, tile.n)
     scattered = not problem.a.tensor.contiguous_along(CHANNELS)
     return scattered and reads <= _FEW_READS and problem.direction is not Direction.BACKWARD_WEIGHT
 
@@ -101,22 +106,24 @@ def _fills_no_vector(problem: ConvProblem) -> bool:
     return unaligned or problem.depth * tensor.dtype.itemsize < VECTOR_BYTES
 
 
-def _launch(recipe: Recipe, problem: ConvProblem, shape: Shape, kernel: object, programs: int, args: tuple) -> None:
-    device, step = recipe.device, _step(problem, recipe.device)
-    args = (*args, *map(tl.constexpr, (shape.m, shape.n, step)), *products.constants(problem, device))
-    stage_bytes = (shape.m + shape.n) * step * max(problem.dtype.itemsize, 2)
+def _launch(
+    builder: PlanBuilder, problem: ConvProblem, tile: TileConfig, kernel: object, programs: int, args: tuple
+) -> None:
+    device, step = builder.device, _step(problem, builder.device)
+    args = (*args, *map(tl.constexpr, (tile.m, tile.n, step)), *products.constants(problem, device))
+    stage_bytes = (tile.m + tile.n) * step * max(problem.dtype.itemsize, 2)
     stages = products.stages(problem, device, stage_bytes)
-    warps = shape.warps * (2 if device.is_rdna and problem.dtype == torch.float64 else 1)  # or it would spill
-    recipe.steps.append(Launch(shape.name, kernel, programs, args, {"num_warps": warps, "num_stages": stages}))
+    warps = tile.warps * (2 if device.is_rdna and problem.dtype == torch.float64 else 1)  # or it would spill
+    builder.steps.append(Launch(tile.name, kernel, programs, args, {"num_warps": warps, "num_stages": stages}))
 
 
-def _build_taps(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
-    device, columns = recipe.device, cdiv(problem.columns, shape.n)
+def _build_taps(builder: PlanBuilder, problem: ConvProblem, tile: TileConfig) -> None:
+    device, columns = builder.device, cdiv(problem.columns, tile.n)
     a = _worth_staging(problem, problem.a, _overlap(problem) * columns, (CHANNELS,))
-    b = _worth_staging(problem, problem.b, problem.pixels / shape.m, (1, CHANNELS))
-    problem = staged(recipe, problem, a, b, pitched=problem.depth >= 8)
-    cover = boxes.cover(problem, shape.m)
-    with routed(recipe, problem.sizes, problem.results, cover.tiling(problem.groups, columns)) as targets:
+    b = _worth_staging(problem, problem.b, problem.pixels / tile.m, (1, CHANNELS))
+    problem = staged(builder, problem, a, b, pitched=problem.depth >= 8)
+    cover = boxes.cover(problem, tile.m)
+    with routed(builder, problem.sizes, problem.results, cover.tiling(problem.groups, columns)) as targets:
         args = (
             arguments.factor_hook(problem.a, device),
             arguments.factor_hook(problem.b, device, 1 if problem.b.tensor.strides[1] == 1 else CHANNELS),
@@ -127,22 +134,22 @@ def _build_taps(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
             arguments.vector_length(problem.columns),
             terms(problem, device, problem.blocks) if problem.blocks and problem.dtype.is_floating_point else None,
         )
-        _launch(recipe, problem, shape, tap_gemm, cover.boxes * problem.groups * columns, args)
+        _launch(builder, problem, tile, tap_gemm, cover.boxes * problem.groups * columns, args)
 
 
-def _weight_tiles(problem: ConvProblem, shape: Shape) -> tuple[int, int, int]:
-    return problem.groups, cdiv(problem.sizes[1], shape.m), cdiv(problem.depth * problem.taps, shape.n)
+def _weight_tiles(problem: ConvProblem, tile: TileConfig) -> tuple[int, int, int]:
+    return problem.groups, cdiv(problem.sizes[1], tile.m), cdiv(problem.depth * problem.taps, tile.n)
 
 
-def _build_weight(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
-    device = recipe.device
-    groups, rows, columns = _weight_tiles(problem, shape)
+def _build_weight(builder: PlanBuilder, problem: ConvProblem, tile: TileConfig) -> None:
+    device = builder.device
+    groups, rows, columns = _weight_tiles(problem, tile)
     a = _worth_staging(problem, problem.a, problem.taps * rows, (CHANNELS,))
-    problem = staged(recipe, problem, a, _worth_staging(problem, problem.b, columns, (CHANNELS,)), problem.depth >= 8)
+    problem = staged(builder, problem, a, _worth_staging(problem, problem.b, columns, (CHANNELS,)), problem.depth >= 8)
     cover = boxes.cover(problem, _step(problem, device))
     tiles = groups * rows * columns
     slices = splits.choices(problem, cover.boxes, max(2 * _RESIDENT * device.processors // tiles, 1))[-1]
-    with splits.sliced(recipe, problem, slices) as (epilogue, targets):
+    with splits.sliced(builder, problem, slices) as (epilogue, targets):
         args = (
             arguments.factor_hook(problem.a, device),
             arguments.factor_hook(problem.b, device),
@@ -154,48 +161,46 @@ def _build_weight(recipe: Recipe, problem: ConvProblem, shape: Shape) -> None:
             arguments.vector_length(problem.sizes[1]),
             arguments.vector_length(problem.depth),
         )
-        _launch(recipe, problem, shape, weight_gemm, tiles * slices, args)
+        _launch(builder, problem, tile, weight_gemm, tiles * slices, args)
 
 
-def _offer(problem: ConvProblem, device: Device, shape: Shape) -> Offer | Refusal:
-    if shape.m * shape.n > _largest_tile(problem, device):
-        return Refusal(shape.name, "in this type and on this GPU, a tile so large spills registers")
+def _offer(problem: ConvProblem, device: Device, tile: TileConfig) -> Offer | Refusal:
+    if tile.m * tile.n > _largest_tile(problem, device):
+        return Refusal(tile.name, "in this type and on this GPU, a tile so large spills registers")
     size = problem.dtype.itemsize
     on_fma_units = products.on_fma_units(problem, device)
     speed = _IEEE_MULTIPLY_ADDS_PER_SECOND if on_fma_units else _MULTIPLY_ADDS_PER_SECOND[size]
-    per_term = shape.m * shape.n / speed + (shape.m + shape.n) * size / _LOAD_BYTES_PER_SECOND
+    per_term = tile.m * tile.n / speed + (tile.m + tile.n) * size / _LOAD_BYTES_PER_SECOND
     if problem.direction is Direction.BACKWARD_WEIGHT:
-        groups, rows, columns = _weight_tiles(problem, shape)
-        per_term += _fills_no_vector(problem) * shape.n * _GATHER_SECONDS
+        groups, rows, columns = _weight_tiles(problem, tile)
+        per_term += _fills_no_vector(problem) * tile.n * _GATHER_SECONDS
         rate = groups * rows * columns * per_term / device.processors
-        build = functools.partial(_build_weight, problem=problem, shape=shape)
-        return Offer(shape.name, build, rate * problem.pixels, rate, shape.size_class)
+        build = functools.partial(_build_weight, problem=problem, tile=tile)
+        return Offer(tile.name, build, rate * problem.pixels, rate, tile.size_class)
     step = _step(problem, device)
     per_term += (
-        (_gathers(problem, shape) or _fills_no_vector(problem))
-        * shape.m
+        (_gathers(problem, tile) or _fills_no_vector(problem))
+        * tile.m
         * (_GATHER_SECONDS - size / _LOAD_BYTES_PER_SECOND)
     )
     per_tap = cdiv(problem.depth, step) * step * per_term
-    lanes = problem.groups * cdiv(problem.columns, shape.n)
+    lanes = problem.groups * cdiv(problem.columns, tile.n)
     phases = math.prod(sweep.phases for sweep in boxes.sweeps(problem))
-    rate = lanes * (problem.taps * per_tap + phases * _TILE_SECONDS) / shape.m / device.processors
+    rate = lanes * (problem.taps * per_tap + phases * _TILE_SECONDS) / tile.m / device.processors
 
     def seconds() -> float:
-        cover = boxes.cover(problem, shape.m)
+        cover = boxes.cover(problem, tile.m)
         return cdiv(cover.boxes * lanes, device.processors) * (cover.visits / cover.boxes * per_tap + _TILE_SECONDS)
 
-    build = functools.partial(_build_taps, problem=problem, shape=shape)
-    return Offer(shape.name, build, seconds, rate, shape.size_class)
+    build = functools.partial(_build_taps, problem=problem, tile=tile)
+    return Offer(tile.name, build, seconds, rate, tile.size_class)
 
 
 def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
-    shapes = WEIGHT_SHAPES if problem.direction is Direction.BACKWARD_WEIGHT else TAP_SHAPES
+    configs = WEIGHT_TILES if problem.direction is Direction.BACKWARD_WEIGHT else TAP_TILES
     a, b = (not factor.tensor.contiguous_along(CHANNELS) for factor in (problem.a, problem.b))
     return [
         reply
-        for shape in shapes
-        for reply in with_passes(
-            [_offer(problem, device, shape)], problem, device, a and not _gathers(problem, shape), b
-        )
+        for tile in configs
+        for reply in with_passes([_offer(problem, device, tile)], problem, device, a and not _gathers(problem, tile), b)
     ]

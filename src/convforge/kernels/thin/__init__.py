@@ -11,7 +11,7 @@ from ..common.access import Hook
 from ..common.arguments import CHANNELS
 from ..common.staging import repeats_input, stage, staged
 from ..common.sums import routed
-from ..family import Offer, Recipe, Refusal, cdiv, next_power_of_2, ranked
+from ..family import Offer, PlanBuilder, Refusal, cdiv, next_power_of_2, ranked
 from .kernels import Fold, thin_taps, thin_weight
 
 _MAX_DEPTH = 7
@@ -60,21 +60,21 @@ def _gathered(operand: Operand, device: Device) -> Hook:
 
 
 def _launch(
-    recipe: Recipe, problem: ConvProblem, name: str, kernel: object, programs: int, warps: int, *args: object
+    builder: PlanBuilder, problem: ConvProblem, name: str, kernel: object, programs: int, warps: int, *args: object
 ) -> None:
     # Triton would pipeline a gather of 32 bits, an element to a copy.
-    stages = min(products.stages(problem, recipe.device, 1), 2 if problem.dtype.itemsize < 4 else 1)
-    args = (*args, *products.constants(problem, recipe.device))
-    recipe.steps.append(Launch(name, kernel, programs, args, {"num_warps": warps, "num_stages": stages}))
+    stages = min(products.stages(problem, builder.device, 1), 2 if problem.dtype.itemsize < 4 else 1)
+    args = (*args, *products.constants(problem, builder.device))
+    builder.steps.append(Launch(name, kernel, programs, args, {"num_warps": warps, "num_stages": stages}))
 
 
-def _build_taps(recipe: Recipe, problem: ConvProblem, name: str, tile: tuple[int, int]) -> None:
+def _build_taps(builder: PlanBuilder, problem: ConvProblem, name: str, tile: tuple[int, int]) -> None:
     pixels, width = tile
-    device, fold, last = recipe.device, _fold(problem), len(problem.sizes) - 1
-    problem = staged(recipe, problem, problem.a.prologue is not None, False, pitched=False)
-    filters = stage(recipe, problem.b, (0, *range(3, last + 1), CHANNELS, 1), pitched=True)
+    device, fold, last = builder.device, _fold(problem), len(problem.sizes) - 1
+    problem = staged(builder, problem, problem.a.prologue is not None, False, pitched=False)
+    filters = stage(builder, problem.b, (0, *range(3, last + 1), CHANNELS, 1), pitched=True)
     cover, columns, steps = _cover(problem, pixels), cdiv(problem.columns, width), cdiv(fold.terms, _STEP)
-    with routed(recipe, problem.sizes, problem.results, cover.tiling(problem.groups, columns)) as targets:
+    with routed(builder, problem.sizes, problem.results, cover.tiling(problem.groups, columns)) as targets:
         args = (
             _gathered(problem.a, device),
             arguments.factor_hook(filters, device, 1),
@@ -84,22 +84,22 @@ def _build_taps(recipe: Recipe, problem: ConvProblem, name: str, tile: tuple[int
             arguments.vector_length(problem.columns),
             *map_leaves(tl.constexpr, (fold, pixels, width, _STEP, steps if steps <= _MAX_UNROLL else 1)),
         )
-        _launch(recipe, problem, name, thin_taps, cover.boxes * problem.groups * columns, pixels // 32, *args)
+        _launch(builder, problem, name, thin_taps, cover.boxes * problem.groups * columns, pixels // 32, *args)
 
 
-def _build_weight(recipe: Recipe, problem: ConvProblem, name: str, tile: tuple[int, int]) -> None:
+def _build_weight(builder: PlanBuilder, problem: ConvProblem, name: str, tile: tuple[int, int]) -> None:
     pixels, width = tile
-    device, swapped = recipe.device, _swapped(problem)
+    device, swapped = builder.device, _swapped(problem)
     plain = products.needs_plain_operands(problem)
     a, b = (
         bool(f.prologue) and (plain or gathered) for f, gathered in ((problem.a, not swapped), (problem.b, swapped))
     )
-    problem = staged(recipe, problem, a, b, pitched=False)
+    problem = staged(builder, problem, a, b, pitched=False)
     thin, wide = (problem.b, problem.a) if swapped else (problem.a, problem.b)
     cover, rows = _cover(problem, pixels), cdiv(_width(problem), width)
     most = max(device.processors * (4 if _fold(problem).terms <= 64 else 2) // (problem.groups * rows), 1)
     slices = splits.choices(problem, cover.boxes, most)[-1]
-    with splits.sliced(recipe, problem, slices) as (epilogue, targets):
+    with splits.sliced(builder, problem, slices) as (epilogue, targets):
         args = (
             _gathered(thin, device),
             arguments.factor_hook(wide, device),
@@ -111,7 +111,7 @@ def _build_weight(recipe: Recipe, problem: ConvProblem, name: str, tile: tuple[i
             arguments.vector_length(_width(problem)),
             *map_leaves(tl.constexpr, (_fold(problem), width, _STEP, pixels, swapped)),
         )
-        _launch(recipe, problem, name, thin_weight, slices * problem.groups * rows, pixels // 32, *args)
+        _launch(builder, problem, name, thin_weight, slices * problem.groups * rows, pixels // 32, *args)
 
 
 def _fault(problem: ConvProblem) -> str | None:

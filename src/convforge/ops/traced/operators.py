@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...fusion.binding import Fusion
-from ...fusion.script import Script
+from ...fusion.script import SerializedFusion
 from ...problem import dtypes, indices, outputs
 from ...problem.geometry import Operation, Resolved, resolve_with_order
 from ...problem.pool import Pooling, resolve_pool, result_order
@@ -84,7 +84,7 @@ def _pooled(request: Request, pooling: Pooling, own: Sequence[torch.Tensor], kee
 def _foresee(text: str, tensors: list[torch.Tensor], numbers: list[int]) -> list[torch.Tensor]:
     """The results, without data."""
     spec = Spec.decoded(text, numbers)
-    request, script = spec.request(), spec.script or Script(0, (), ((0, None),))
+    request, script = spec.request(), spec.script or SerializedFusion(0, (), ((0, None),))
     own = tensors[: len(tensors) - script.operands]
     if isinstance(request.operation, Pooling):
         shape, order, extras = _pooled(request, request.operation, own, spec.keeps_taps)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...fusion.binding import Fusion
-from ...fusion.script import Script
+from ...fusion.script import SerializedFusion
 from ...problem import dtypes, geometry, pool
 from ...problem.geometry import Geometry, Operation, Options, Resolved
 from ...problem.layout import Layout
@@ -40,7 +40,7 @@ class Spec(NamedTuple):
     precision: str | None
     types: tuple[torch.dtype, ...]  # of the results
     keeps_taps: bool  # whether the last result says which tap won each maximum
-    script: Script | None = None  # the epilogue
+    script: SerializedFusion | None = None  # the epilogue
 
     @staticmethod
     def of(request: Request, dtype: torch.dtype) -> "Spec":
@@ -60,7 +60,7 @@ class Spec(NamedTuple):
         if version > _FORMAT:
             raise ValueError("the graph was made with a later release of convforge; compile or export it again")
         *fields, script = fields
-        return Spec(*fields, script and Script(*script))  # type: ignore[call-arg]
+        return Spec(*fields, script and SerializedFusion(*script))  # type: ignore[call-arg]
 
     def request(self) -> Request:
         """Without its tensors, and without the operands of its epilogue."""
@@ -88,7 +88,7 @@ def _text(value: Any, numbers: list[Any]) -> str:
         return f"['{value}']"
     if isinstance(value, tuple | list):
         return "(" + "".join([_text(entry, numbers) + "," for entry in value]) + ")"
-    if isinstance(value, Geometry | Axis | Layout | Script):
+    if isinstance(value, Geometry | Axis | Layout | SerializedFusion):
         return _text([getattr(value, field.name) for field in dataclasses.fields(value)], numbers)
     if not torch.compiler.is_dynamo_compiling() and hasattr(value, "__index__") and type(value) is not torch.SymInt:
         return str(int(value))

@@ -1,4 +1,4 @@
-"""Write element-wise nodes down as the steps of a `Script`."""
+"""Write element-wise nodes down as the steps of a `SerializedFusion`."""
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ...fusion.binding import Fusion
 from ...fusion.lowering import RULES
-from ...fusion.script import Script, Step
+from ...fusion.script import Instruction, SerializedFusion
 from ...fusion.trace import trace
 from ...problem import dtypes
 from .nodes import CAST, VAR_MEAN, aten, stand_in, value
@@ -54,7 +54,7 @@ def _is_usable(node: Any, device: torch.device) -> bool:
     return isinstance(tensor, torch.Tensor) and tensor.device == device and tensor.dtype in dtypes.STORED
 
 
-def traces(script: Script, inputs: Sequence[torch.Tensor]) -> bool:
+def traces(script: SerializedFusion, inputs: Sequence[torch.Tensor]) -> bool:
     """Whether a kernel can take the script, on tensors like these."""
     with _disable_current_modes():
         try:
@@ -65,9 +65,9 @@ def traces(script: Script, inputs: Sequence[torch.Tensor]) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _step_traces(step: Step, types: tuple[torch.dtype, ...]) -> bool:
+def _step_traces(step: Instruction, types: tuple[torch.dtype, ...]) -> bool:
     samples = [torch.empty(2, dtype=dtype, device="meta") for dtype in types]
-    return traces(Script(len(types), (step,), ((len(types), None),)), samples)
+    return traces(SerializedFusion(len(types), (step,), ((len(types), None),)), samples)
 
 
 def is_element_wise(node: Node, device: torch.device) -> bool:
@@ -87,7 +87,7 @@ def is_element_wise(node: Node, device: torch.device) -> bool:
     return _step_traces(step, tuple(value(each).dtype for each in inputs))
 
 
-def _step(node: Node, leaves: Collection[Node], numbers: Mapping[Node, int]) -> Step:
+def _step(node: Node, leaves: Collection[Node], numbers: Mapping[Node, int]) -> Instruction:
     op, args, keywords = _call(node, leaves)
 
     def argument(arg: Any) -> Any:
@@ -95,12 +95,14 @@ def _step(node: Node, leaves: Collection[Node], numbers: Mapping[Node, int]) -> 
 
     dtype = value(node).dtype
     dtype = torch.float32 if op == "to" and dtype in dtypes.HALF else dtype  # Inductor skips these roundings too
-    return Step(op, dtype, tuple(map(argument, args)), tuple((key, argument(arg)) for key, arg in keywords.items()))
+    return Instruction(
+        op, dtype, tuple(map(argument, args)), tuple((key, argument(arg)) for key, arg in keywords.items())
+    )
 
 
 def transcribe(
     first: Node, leaves: set[Node], results: Mapping[Node, Any], rounded: Collection[Node]
-) -> tuple[Script, list[Node]]:
+) -> tuple[SerializedFusion, list[Node]]:
     """A script that makes `results` from the value `first`, and the leaves that it reads.
 
     `results` maps a stored node to None, and a sum or moments to its axes. Only those that are stored, and the
@@ -121,19 +123,19 @@ def transcribe(
         visit(node)
     operands = [node for node in order if node in leaves]
     numbers = {node: i for i, node in enumerate((first, *operands))}
-    steps: list[Step] = []
+    steps: list[Instruction] = []
 
-    def add(step: Step) -> int:
+    def add(step: Instruction) -> int:
         steps.append(step)
         return len(operands) + len(steps)
 
     unrounded = {}
     for node in (node for node in order if node not in leaves):
         dtype = value(node).dtype
-        step = Step("to", dtypes.widened(dtype), ((0,),)) if node is first else _step(node, leaves, numbers)
+        step = Instruction("to", dtypes.widened(dtype), ((0,),)) if node is first else _step(node, leaves, numbers)
         numbers[node] = unrounded[node] = add(step)
         if (node in results or node in rounded) and dtype in dtypes.HALF:  # statistics must be those of what is stored
-            numbers[node] = add(Step("to", dtype, ((numbers[node],),)))
+            numbers[node] = add(Instruction("to", dtype, ((numbers[node],),)))
     members = tuple((numbers[sources[node]] if axes else unrounded[node], axes) for node, axes in results.items())
     moments = tuple(i for i, node in enumerate(results) if node.target is VAR_MEAN)
-    return Script(len(operands), tuple(steps), members, moments), operands
+    return SerializedFusion(len(operands), tuple(steps), members, moments), operands

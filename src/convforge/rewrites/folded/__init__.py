@@ -15,7 +15,7 @@ from ...kernels.common import arguments
 from ...kernels.common.staging import repeats_input
 from ...kernels.common.sums import routed
 from ...kernels.common.terms import terms
-from ...kernels.family import Recipe, Refusal, cdiv
+from ...kernels.family import PlanBuilder, Refusal, cdiv
 from ...problem import dtypes
 from ...problem.conv import ConvProblem, Operand
 from ...problem.expression import Expression, Fused, Result
@@ -58,13 +58,13 @@ def _fold(axis: Axis, block: int, backward: bool) -> tuple[Axis, Fold]:
     return folded, fold(axis.left + left * axis.stride, 1, -axis.stride)
 
 
-def _before(recipe: Recipe, problem: ConvProblem) -> ConvProblem:
+def _before(builder: PlanBuilder, problem: ConvProblem) -> ConvProblem:
     """Adds the pass that makes the folded layer's filter, and returns that layer."""
-    device, block, backward = recipe.device, _block(problem), problem.direction is Direction.BACKWARD_DATA
+    device, block, backward = builder.device, _block(problem), problem.direction is Direction.BACKWARD_DATA
     window, folds = zip(*(_fold(axis, n, backward) for axis, n in zip(problem.window, block, strict=True)), strict=True)
     order, columns = channels_last(len(problem.sizes)), cdiv(math.prod(block) * problem.columns, 8) * 8
     sizes = (1, cdiv(columns, _WIDTH) * _WIDTH, problem.depth, *(axis.filter for axis in window))
-    filters = recipe.scratch(problem.b.tensor.dtype, sizes, order, VECTOR_BYTES // problem.dtype.itemsize)
+    filters = builder.scratch(problem.b.tensor.dtype, sizes, order, VECTOR_BYTES // problem.dtype.itemsize)
     args = (
         arguments.factor_hook(problem.b, device, None),
         arguments.target(filters, device, None),
@@ -75,22 +75,22 @@ def _before(recipe: Recipe, problem: ConvProblem) -> ConvProblem:
         *map(tl.constexpr, (_LANES // 4, device.overlaps_launches)),
     )
     label = "prologue" if problem.b.prologue else "repack"
-    recipe.steps.append(Launch(label, fold_filter, cdiv(math.prod(sizes), _LANES // 4), args, {"num_warps": 4}))
+    builder.steps.append(Launch(label, fold_filter, cdiv(math.prod(sizes), _LANES // 4), args, {"num_warps": 4}))
 
     sizes = (1, problem.batch, columns, *(axis.output for axis in window))
     # Only a type that keeps NaN shows which sums the zeros spoilt.
     dtype = sum_type(problem) if problem.written[0].dtype in dtypes.HALF else problem.accumulator
-    sums = recipe.scratch(dtype, sizes, order)
+    sums = builder.scratch(dtype, sizes, order)
     unchanged = Fused(Expression.identity(problem.accumulator))
     return ConvProblem(
         Direction.FORWARD, window, problem.a, Operand(filters), sizes, unchanged, (Result(sums),), problem.tf32
     )
 
 
-def _after(recipe: Recipe, problem: ConvProblem, layer: ConvProblem) -> None:
-    device, size = recipe.device, math.prod(problem.sizes)
+def _after(builder: PlanBuilder, problem: ConvProblem, layer: ConvProblem) -> None:
+    device, size = builder.device, math.prod(problem.sizes)
     order, wide = memory_order(problem.written[0].strides), size > 2**30
-    with routed(recipe, problem.sizes, problem.results, vector_axis=None) as targets:
+    with routed(builder, problem.sizes, problem.results, vector_axis=None) as targets:
         args = (
             arguments.view(layer.written[0], device, None),
             terms(problem, device) if problem.dtype.is_floating_point else None,
@@ -102,13 +102,13 @@ def _after(recipe: Recipe, problem: ConvProblem, layer: ConvProblem) -> None:
             tuple(map(tl.constexpr, _block(problem))),
             *map(tl.constexpr, (problem.columns, _LANES, device.overlaps_launches)),
         )
-        recipe.steps.append(Launch("repack", unfold, cdiv(size, _LANES), args, {"num_warps": 4}))
+        builder.steps.append(Launch("repack", unfold, cdiv(size, _LANES), args, {"num_warps": 4}))
 
 
 @contextmanager
-def _around(recipe: Recipe, problem: ConvProblem) -> Iterator[ConvProblem]:
-    yield (layer := _before(recipe, problem))
-    _after(recipe, problem, layer)
+def _around(builder: PlanBuilder, problem: ConvProblem) -> Iterator[ConvProblem]:
+    yield (layer := _before(builder, problem))
+    _after(builder, problem, layer)
 
 
 def rewrites(problem: ConvProblem, device: Device) -> list[Rewrite | Refusal]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO, TypeAlias
 
-from ...cases import Case
+from ..cases import Case
 from . import log, records, table
 from .calls import Calls, Entry, Foreign, entries_of
 from .words import shown

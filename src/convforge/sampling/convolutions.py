@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ...problem import dtypes
-from ...problem.window import PADDING_MODES
+from ..problem import dtypes
+from ..problem.window import PADDING_MODES
 from .samples import ARRANGEMENTS, TYPES, Dice, Sample, integers, lengths, spoil
 
 CALLS = ("conv", "conv_transpose", "conv_backward_data", "conv_backward_weight")

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ... import signatures
-from ...fusion.binding import fuse
+from .. import signatures
+from ..fusion.binding import fuse
 from .samples import Sample, integers
 
 

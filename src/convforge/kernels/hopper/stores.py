@@ -1,4 +1,4 @@
-"""How a tile of forward or backward data leaves the processor."""
+"""How a tile of forward or backward data is stored: through shared memory and TMA, or by its threads."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from ...problem.geometry import Direction
 from ...problem.strided import SECTOR_BYTES
 from ..common.boxes import Halo
 from . import maps
-from .tiles import Shape
+from .tiles import TileConfig
 
 _SHORT_SUMS = (640, 1024)  # the second for wide tiles of short elements, which multiply faster
 _LONG_LINE_BYTES = 512
@@ -16,7 +16,7 @@ _STAGING_BYTES = 32 << 10  # for each consumer; more would cost the largest tile
 
 
 @dataclass(frozen=True)
-class Exit:
+class StorePlan:
     """Results go through shared memory and TMA, where their layout allows. Each takes a set of buffers, in which
     one of the epilogue's operands may first arrive."""
 
@@ -36,35 +36,37 @@ def ends_inside_a_slice(problem: ConvProblem) -> bool:
     return problem.groups > 1 and problem.columns % 32 != 0
 
 
-def exit_for(problem: ConvProblem, shape: Shape, spare_bytes: int) -> Exit:
-    width = min(64, *shape.widths)
+def plan_store(problem: ConvProblem, tile: TileConfig, spare_bytes: int) -> StorePlan:
+    width = min(64, *tile.widths)
     types = {i: r.tensor.dtype for i, r in enumerate(problem.results) if not r.summed and maps.writes_image(r.tensor)}
     phased = problem.direction is Direction.BACKWARD_DATA
     if phased and any(axis.stride > maps.LIMITS.step for axis in problem.window):
-        return Exit(width)
+        return StorePlan(width)
     if not types or (ends_inside_a_slice(problem) and len(problem.window) == 3):  # no axis is left for the groups
-        return Exit(width)
+        return StorePlan(width)
     dtype = next(iter(types.values()))
     if dtype.itemsize == 4 or (problem.groups > 1 and problem.columns % width):
         width = 32
     results = tuple(i for i in types if types[i] == dtype)
     residuals = tuple(i for i, t in enumerate(problem.epilogue.operands) if t.dtype == dtype and maps.reads_image(t))
-    count, slice_bytes = shape.n // width, shape.m * width * dtype.itemsize * shape.consumers
+    count, slice_bytes = tile.n // width, tile.m * width * dtype.itemsize * tile.consumers
     room, wanted = spare_bytes // slice_bytes, len(results) + len(residuals)
     if residuals and room >= count:  # a residual is sent for whole, before the multiplies
         sets = min(max(len(results), len(residuals)), room // count, _MAX_SETS)
     else:
         sets, residuals = max(min(len(results), room, _MAX_SETS), 1), ()
-        count = min(max(min(_STAGING_BYTES * shape.consumers // slice_bytes, room) // sets, 1), count)
+        count = min(max(min(_STAGING_BYTES * tile.consumers // slice_bytes, room) // sets, 1), count)
     results, residuals = results[:sets], residuals[:sets]
-    return Exit(width, results, residuals, count, sets * count * slice_bytes, wanted - len(results) - len(residuals))
+    return StorePlan(
+        width, results, residuals, count, sets * count * slice_bytes, wanted - len(results) - len(residuals)
+    )
 
 
-def detours(problem: ConvProblem, shape: Shape, halo: Halo | None) -> bool:
+def detours(problem: ConvProblem, tile: TileConfig, halo: Halo | None) -> bool:
     """Scattered stores hide behind a long sum, unless their addresses would spill or they fill few of their sectors."""
     interleaved = problem.direction is Direction.BACKWARD_DATA and problem.window[-1].stride > 1
     apart = halo is not None and halo.axis == len(problem.window)  # the last axis then lies outermost in a tile
     line = problem.sizes[-1] * problem.written[0].dtype.itemsize
-    ragged = line % SECTOR_BYTES != 0 and line < _LONG_LINE_BYTES and shape.consumers == 1 and shape.m > 64
-    short = problem.depth * problem.taps <= _SHORT_SUMS[shape.n > 64 and problem.dtype.itemsize < 4]
-    return interleaved or apart or ragged or short or shape.accumulators > 128
+    ragged = line % SECTOR_BYTES != 0 and line < _LONG_LINE_BYTES and tile.consumers == 1 and tile.m > 64
+    short = problem.depth * problem.taps <= _SHORT_SUMS[tile.n > 64 and problem.dtype.itemsize < 4]
+    return interleaved or apart or ragged or short or tile.accumulators > 128

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ... import ops, reference
-from ...problem import dtypes
-from ...problem.indices import INDEX_MODES
+from .. import ops, reference
+from ..problem import dtypes
+from ..problem.indices import INDEX_MODES
 from .samples import ARRANGEMENTS, Dice, Sample, integers, last, lengths
 
 CALLS = ("max_pool", "avg_pool", "max_pool_backward", "avg_pool_backward")

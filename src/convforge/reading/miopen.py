@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...cases import DIRECTIONS, Case, Link, joined, standard_layouts, unwindowed
+from ..cases import DIRECTIONS, Case, Link, joined, standard_layouts, unwindowed
 from . import miopen_flags, words
 from .miopen_flags import Flag, Flags
 

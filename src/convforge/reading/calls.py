@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from ...cases import DIRECTIONS, Case
+from ..cases import DIRECTIONS, Case
 from . import ck, miopen, records
 from .shell import Invocation, invocations
 

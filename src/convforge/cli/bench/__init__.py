@@ -7,10 +7,10 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from .. import __version__
-from ..ops.plans import Plan
-from ..runtime.timing import Timed, seconds
-from .machine import device_name
+from ... import __version__
+from ...ops.plans import Plan
+from ...runtime.timing import Timed, seconds
+from ...workloads.machine import device_name
 from .report import Ceilings, Outcome, Report
 
 _LEAST_SECONDS = 2.5e-6  # no kernel is quicker

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...planning.program import Program, program_for
-from ...problem import Problem, dtypes
-from ...runtime.device import Device
+from ..planning.program import Program, program_for
+from ..problem import Problem, dtypes
+from ..runtime.device import Device
 from . import convolutions, norms, pools, tensors
 from .convolutions import long_stride, long_window, one_tap, patches, plain_window
 from .fusions import FUSIONS
@@ -129,7 +129,7 @@ class Kind(NamedTuple):
 def _binaries(program: Program) -> set[Hashable]:
     if program.device.backend in ("cpu", "interpreter"):
         return set()
-    from ...runtime.compiler import identity
+    from ..runtime.compiler import identity
 
     return {identity(launch, program.device) for launch in program.launches}
 

@@ -9,22 +9,22 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import ops
-from ..cases import POOLS, standard_layouts
-from ..ops.plans import plan
-from ..problem import dtypes
-from ..problem.geometry import Role
-from ..reference import check
-from ..runtime.timing import Timed
-from .bench import Contest, Lineup, Score
-from .epilogues import FUSED, QUANTIZED, RESIDUAL, Epilogue
-from .fused import FusedLayer
-from .jobs import Job, require_runnable
-from .layers import Layer, random_tensor
-from .machine import require_memory
-from .norms import Norm
-from .pools import Pool
-from .tensors import TensorOp
+from ... import ops
+from ...cases import POOLS, standard_layouts
+from ...ops.plans import plan
+from ...problem import dtypes
+from ...problem.geometry import Role
+from ...reference import check
+from ...runtime.timing import Timed
+from ...workloads.epilogues import FUSED, QUANTIZED, RESIDUAL, Epilogue
+from ...workloads.fused import FusedLayer
+from ...workloads.jobs import Job, require_runnable
+from ...workloads.layers import Layer, random_tensor
+from ...workloads.machine import require_memory
+from ...workloads.norms import Norm
+from ...workloads.pools import Pool
+from ...workloads.tensors import TensorOp
+from . import Contest, Lineup, Score
 
 TENSOR_BYTES = 256 << 20
 

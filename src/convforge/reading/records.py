@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ...cases import DIRECTIONS, DTYPES, NORMS, POOLS, TENSOR_OPS, WINDOW, Case, Link, standard_layouts
+from ..cases import DIRECTIONS, DTYPES, NORMS, POOLS, TENSOR_OPS, WINDOW, Case, Link, standard_layouts
 from .words import one_of, shown
 
 START = re.compile(r"""\s*\{\s*"(?:op|bias|c)"\s*:""")  # the last two come first once a tool has sorted the keys

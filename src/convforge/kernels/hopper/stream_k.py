@@ -1,4 +1,4 @@
-"""Share backward weight's few, long tiles evenly among the programs.
+"""Stream-K: share backward weight's few, long tiles evenly among the programs.
 
 Tiles that fill whole waves are summed whole. Each of the others is cut into `slices` equal pieces, one for
 a program, which run in step and so share their operands in L2. The programs that are left over share what
@@ -16,8 +16,8 @@ from ..common.access import Divisor, divide
 from ..family import cdiv
 
 
-class Cuts(NamedTuple):
-    """A `Cutting`, as the kernels take it."""
+class StreamK(NamedTuple):
+    """A `Partition`, as the kernels take it."""
 
     boxes: Any
     whole: Any
@@ -30,7 +30,7 @@ class Cuts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cutting:
+class Partition:
     boxes: int  # of pixels, in a tile's sum
     whole: int  # tiles
     cut: int = 0  # tiles
@@ -61,38 +61,38 @@ class Cutting:
         """How many have a place in the workspace."""
         return self.cut * self.slices + (self.cut + self.helpers if self.rest else 0)
 
-    def argument(self) -> Cuts:
+    def argument(self) -> StreamK:
         cut, rest, share = (arguments.divisor(max(n, 1)) for n in (self.cut, self.rest, self.share))
-        return Cuts(self.boxes, self.whole, cut, self.slices, self.length, self.cut * self.rest, rest, share)
+        return StreamK(self.boxes, self.whole, cut, self.slices, self.length, self.cut * self.rest, rest, share)
 
 
-def evenly(tiles: int, boxes: int, slices: int) -> Cutting:
+def evenly(tiles: int, boxes: int, slices: int) -> Partition:
     """Every tile in so many slices, however many waves they make."""
     length = cdiv(boxes, slices)
-    return Cutting(boxes, 0, tiles, cdiv(boxes, length), length) if length < boxes else Cutting(boxes, tiles)
+    return Partition(boxes, 0, tiles, cdiv(boxes, length), length) if length < boxes else Partition(boxes, tiles)
 
 
-def cuttings(tiles: int, boxes: int, programs: int, overhead: float) -> list[Cutting]:
+def partitions(tiles: int, boxes: int, programs: int, overhead: float) -> list[Partition]:
     """The ways worth pricing. Leaving a piece costs a program as much as `overhead` boxes."""
     whole, cut = tiles - tiles % programs, tiles % programs
-    found = [Cutting(boxes, tiles)]
+    found = [Partition(boxes, tiles)]
     most = min(programs // cut, boxes) if cut else 0
     for length in sorted({cdiv(boxes, slices) for slices in (most, most // 2, most // 4) if slices > 1}):
-        found.append(Cutting(boxes, whole, cut, cdiv(boxes, length), length))
+        found.append(Partition(boxes, whole, cut, cdiv(boxes, length), length))
     if (helpers := programs - most * cut) >= cut / 4 and 0 < cut * boxes < 2**30:
         extra = overhead * cdiv(cut, helpers)  # a helper leaves that many more pieces, so it takes fewer boxes
         if most * (length := int((cut * boxes + helpers * extra) / programs) + 1) < boxes:
-            found.append(Cutting(boxes, whole, cut, most, length, helpers))
+            found.append(Partition(boxes, whole, cut, most, length, helpers))
     return found
 
 
 @triton.jit
-def _whole_tiles(cuts: Cuts) -> tl.tensor:
+def _whole_tiles(cuts: StreamK) -> tl.tensor:
     return (cuts.whole - tl.program_id(0) + tl.num_programs(0) - 1) // tl.num_programs(0)
 
 
 @triton.jit
-def _stretch(cuts: Cuts) -> tl.tuple:
+def _stretch(cuts: StreamK) -> tl.tuple:
     """Which helper this program is, if any, and the part of the rests that it takes."""
     helper = tl.program_id(0) - cuts.cut.value * cuts.slices
     start = tl.maximum(helper, 0) * cuts.share.value
@@ -100,7 +100,7 @@ def _stretch(cuts: Cuts) -> tl.tuple:
 
 
 @triton.jit
-def count(cuts: Cuts) -> tl.tensor:
+def count(cuts: StreamK) -> tl.tensor:
     """Of this program's whole tiles and pieces."""
     helper, start, end = _stretch(cuts)
     touched = divide(tl.maximum(end - 1, 0), cuts.rest)[0] - divide(start, cuts.rest)[0] + 1
@@ -108,7 +108,7 @@ def count(cuts: Cuts) -> tl.tensor:
 
 
 @triton.jit
-def locate(cuts: Cuts, number: tl.tensor) -> tl.tuple:
+def locate(cuts: StreamK, number: tl.tensor) -> tl.tuple:
     """One of those: its tile, its first box, how many it has, and its place in the workspace or -1."""
     helper, start, end = _stretch(cuts)
     later = number - _whole_tiles(cuts)
@@ -126,7 +126,7 @@ def locate(cuts: Cuts, number: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def places(cuts: Cuts, own: tl.tensor, numbers: tl.tensor) -> tl.tuple:
+def places(cuts: StreamK, own: tl.tensor, numbers: tl.tensor) -> tl.tuple:
     """Where the pieces of the `own`-th cut tile lie, by their `numbers`, and which of those exist."""
     helper = divide(own * cuts.rest.value, cuts.share)[0] + numbers - cuts.slices
     sliced = numbers < cuts.slices

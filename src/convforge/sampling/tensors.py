@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ...fusion.tensor_ops import COMBINE
-from ...problem import dtypes
+from ..fusion.tensor_ops import COMBINE
+from ..problem import dtypes
 from .samples import ARRANGEMENTS, Dice, Sample, integers, spoil
 
 CALLS = ("tensor_op", "set_tensor", "scale_tensor", "elementwise")

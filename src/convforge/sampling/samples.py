@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ... import ops, reference
-from ...ops.plans import Plan, plan
-from ...problem import dtypes
+from .. import ops, reference
+from ..ops.plans import Plan, plan
+from ..problem import dtypes
 
 TYPES = (*dtypes.HALF, torch.float32, torch.float64, torch.int8, *dtypes.FP8)
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ...cases import NORMS
-from ...fusion.binding import fuse
-from ...problem import dtypes
+from ..cases import NORMS
+from ..fusion.binding import fuse
+from ..problem import dtypes
 from .samples import ARRANGEMENTS, Dice, Sample, integers, lengths, spoil
 
 CALLS = NORMS

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
-from ...cases import DIRECTIONS, Case, Link, standard_layouts
+from ..cases import DIRECTIONS, Case, Link, standard_layouts
 from .words import one_of, shown, whole
 
 Fill: TypeAlias = str | tuple[float, float]  # "zeros", "ones", "integers", or a range

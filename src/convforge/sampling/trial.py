@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ... import signatures
-from ...cases import NORMS
-from ...ops.lookup import look_up
-from ...problem import dtypes
-from ...problem.strided import VECTOR_BYTES, extent
-from ...reference import check
+from .. import signatures
+from ..cases import NORMS
+from ..ops.lookup import look_up
+from ..problem import dtypes
+from ..problem.strided import VECTOR_BYTES, extent
+from ..reference import check
 from .samples import Sample
 
 _NAN = 0xFF  # in every floating type

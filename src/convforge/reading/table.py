@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ...cases import DTYPES, NORMS, POOLS, WINDOW, Case
+from ..cases import DTYPES, NORMS, POOLS, WINDOW, Case
 from .calls import Calls, Entry
 from .words import lengths, one_of, shown
 

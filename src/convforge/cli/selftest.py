@@ -12,10 +12,10 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from ...runtime.device import Device, describe
-from ..machine import device_name, summary
-from .cases import KINDS, case, kind_of
-from .trial import try_case
+from ..runtime.device import Device, describe
+from ..sampling.kinds import KINDS, case, kind_of
+from ..sampling.trial import try_case
+from ..workloads.machine import device_name, summary
 
 _PATIENCE_SECONDS = 600  # for one case, also under compute-sanitizer or in the interpreter
 
@@ -38,7 +38,7 @@ def _watched(title: str) -> Iterator[None]:
 
 def compile_kinds(seed: int, numbers: Sequence[int], device: Device, shards: int = 1) -> int:
     """The kernels of those cases, on one shard's share of the cores. Returns how many there are."""
-    from ...runtime.workers import compile_all, cores
+    from ..runtime.workers import compile_all, cores
 
     programs = (kind_of(seed, kind, device).program() for kind in sorted({number % KINDS for number in numbers}))
     launches = (launch for program in programs for launch in program.launches)

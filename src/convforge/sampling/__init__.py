@@ -1,0 +1,1 @@
+"""Seeded random calls, and the trial of one. `convforge selftest` and the tests share these."""
