@@ -15,6 +15,7 @@ from ..problem.geometry import Direction
 from ..problem.strided import memory_order
 from ..runtime.device import Device
 from ..runtime.steps import Integer, Launch
+from . import cost
 from .common import arguments
 from .common.access import Hook, await_inputs, finish, unravel
 from .common.emit import TRITON_TYPES
@@ -23,9 +24,7 @@ from .common.terms import Terms, add_terms, loops, terms
 from .family import Offer, PlanBuilder, Refusal, cdiv
 
 LANES = 256
-# Rough figures for one processor; they only need to rank this family against the others.
-_SECONDS_PER_PRODUCT = 1e-10
-_LOOP_SECONDS = 2e-7
+_LOOP_CYCLES = 396  # of one turn of a lane's loop, which waits for its loads
 
 
 @triton.jit
@@ -79,10 +78,12 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     spatial, depth = loops(problem)
     if math.prod(spatial) >= 2**31:
         return [Refusal("naive", "it counts the pixels of an image in 32 bits")]
-    rate = problem.flops_per_pixel / 2 * _SECONDS_PER_PRODUCT / device.processors
+    read = problem.groups * problem.depth * problem.taps * problem.dtype.itemsize  # no two taps share a load
+    rate = cost.shared_seconds(cost.Work(fma=problem.flops_per_pixel / 2, memory=read), cost.NAIVE, device)
+    turn = cost.seconds(cost.Work(cycles=_LOOP_CYCLES), cost.NAIVE, device)
     if problem.direction is Direction.BACKWARD_DATA:  # it tries every tap at every input position
         rate *= math.prod(axis.stride for axis in problem.window)
     if problem.direction is Direction.BACKWARD_WEIGHT:  # the sum is not split
-        rate = max(rate, _LOOP_SECONDS)
-    seconds = max(rate * problem.pixels, math.prod(spatial) * depth * _LOOP_SECONDS)
+        rate = max(rate, turn)
+    seconds = max(rate * problem.pixels, math.prod(spatial) * depth * turn)
     return [Offer("naive", lambda builder: _build(builder, problem), seconds, rate)]

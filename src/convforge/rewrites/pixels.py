@@ -14,6 +14,7 @@ from ..kernels.common.arguments import CHANNELS
 from ..kernels.common.planes import PIXELS, flattened, is_pointwise
 from ..kernels.common.staging import stage
 from ..kernels.common.sums import add_up
+from ..kernels.cost import PASS_SECONDS
 from ..kernels.family import PlanBuilder, Refusal
 from ..problem.conv import ConvProblem, Operand
 from ..problem.expression import ElementwiseProblem
@@ -22,7 +23,7 @@ from ..problem.strided import VECTOR_BYTES, Strided
 from ..problem.window import Axis
 from ..runtime.device import Device
 from . import groups
-from .rewrite import PASS_SECONDS, Rewrite, channels_last, seen_as, summing_into
+from .rewrite import Rewrite, channels_last, seen_as, summing_into
 
 _MAX_WIDTH = 512  # past it, the zeros cost more than a copy with padded rows
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ..kernels import cost
 from ..kernels.common.arguments import CHANNELS
 from ..kernels.common.staging import copying
 from ..kernels.family import PlanBuilder
@@ -13,9 +14,6 @@ from ..problem.conv import ConvProblem, Operand
 from ..problem.expression import ElementwiseProblem, Expression, Fused, Result
 from ..problem.strided import Strided
 from ..runtime.device import Device
-
-PASS_SECONDS = 1.9e-6  # of a kernel that has next to nothing to do
-_BYTES_PER_SECOND = 1.5e10  # that one processor permutes or adds up
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Rewrite:
 
 
 def pass_seconds(moved_bytes: float, device: Device) -> float:
-    return moved_bytes / _BYTES_PER_SECOND / device.processors
+    return cost.shared_seconds(cost.Work(memory=moved_bytes), cost.PERMUTING, device)
 
 
 def channels_last(rank: int) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from ..kernels.common.arguments import CHANNELS
 from ..kernels.common.sums import add_up
+from ..kernels.cost import SPLIT_SECONDS
 from ..kernels.family import PlanBuilder, cdiv
 from ..problem.conv import ConvProblem
 from ..problem.expression import ElementwiseProblem
@@ -23,7 +24,6 @@ from .rewrite import Rewrite, channels_last, pass_seconds, summing_into
 _TILES = ((128, 256), (128, 128), (128, 64), (64, 64))
 _STEP_BYTES = 128
 _LEAST_BYTES = 512  # of a slice's sum
-_SECONDS = 5.2e-6  # of the second kernel, and of sums that leave in 32 bits
 
 
 def _sliced(tensor: Strided, axis: int, count: int) -> Strided:
@@ -69,7 +69,7 @@ def rewrites(problem: ConvProblem, device: Device) -> list[Rewrite]:
         Rewrite(
             "{}_split",
             functools.partial(_around, problem=problem, axis=axis, count=count),
-            seconds=_SECONDS + count * each,
+            seconds=SPLIT_SECONDS + count * each,
             by_size=True,
         )
         for count, axis in sorted(cuts)

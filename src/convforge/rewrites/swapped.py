@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from ..kernels import cost
 from ..kernels.common.arguments import CHANNELS
 from ..kernels.common.planes import PIXELS, flattened, is_pointwise
 from ..kernels.common.staging import copy_into
@@ -18,12 +19,11 @@ from ..problem.geometry import Direction
 from ..problem.strided import SECTOR_BYTES, VECTOR_BYTES
 from ..problem.window import Axis
 from ..runtime.device import Device
-from .rewrite import PASS_SECONDS, Rewrite, channels_last, seen_as
+from .rewrite import Rewrite, channels_last, seen_as
 
 _FEW_ROWS, _MANY_ROWS = 64, 256  # of the shortest tile, and of the tallest
 _LINE_BYTES = 128
 _SMALL_FILTER_BYTES = 1 << 19
-_BYTES_PER_SECOND = 2.1e10  # that one processor streams
 
 
 def _needs_copy(filters: Operand) -> bool:
@@ -85,6 +85,7 @@ def rewrites(given: ConvProblem, device: Device) -> list[Rewrite | Refusal]:
     # With 16 bits and few results to a pixel, memory binds and the planar family does as well. Its rate counts memory.
     size = problem.dtype.itemsize
     streams = size <= 2 and (weight or rows <= _FEW_ROWS)
-    streaming = streams * (max(rows, 16) + max(problem.depth, 16)) * size / _BYTES_PER_SECOND / device.processors
-    copying = PASS_SECONDS * (not weight and _needs_copy(problem.b))
+    moved = cost.Work(memory=streams * (max(rows, 16) + max(problem.depth, 16)) * size)
+    streaming = cost.shared_seconds(moved, cost.STREAMING, device)
+    copying = cost.PASS_SECONDS * (not weight and _needs_copy(problem.b))
     return [Rewrite("swapped_{}", around, rows / problem.pixels, streaming, copying)]

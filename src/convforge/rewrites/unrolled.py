@@ -13,13 +13,14 @@ from dataclasses import replace
 from ..kernels.common import elementwise
 from ..kernels.common.arguments import CHANNELS
 from ..kernels.common.staging import copy_into, repeated_borders
+from ..kernels.cost import PASS_SECONDS
 from ..kernels.family import PlanBuilder, Refusal, cdiv
 from ..problem.conv import ConvProblem, Operand
 from ..problem.geometry import Direction
 from ..problem.strided import VECTOR_BYTES, Strided
 from ..problem.window import MAX_LENGTH, Axis
 from ..runtime.device import Device
-from .rewrite import PASS_SECONDS, Rewrite, channels_last, finishing, pass_seconds, seen_as, sum_type, summing_into
+from .rewrite import Rewrite, channels_last, finishing, pass_seconds, seen_as, sum_type, summing_into
 
 _SHORT_STRIDE = 8  # that TMA can walk
 _FEW_CHANNELS_BYTES = 32

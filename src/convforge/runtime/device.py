@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import os
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -17,6 +18,11 @@ class Device:
     warp_size: int = 32
     index: int = 0
     name: str = ""
+    clock: float = 1.98e9  # cycles a second, at most
+    bandwidth: float = 2.5396e10  # bytes a second, to DRAM
+    # Multiply-adds of one processor in a cycle: on its tensor cores, of 16 bits summed in 32; and on its FMA units.
+    tensor_products: int = 2048
+    fma_products: int = 128
     runs_on: int | str | None = None  # the arch of the GPU that stands in for this one, if any does
 
     @property
@@ -49,22 +55,31 @@ class Device:
 
 
 CPU = Device("cpu")
-INTERPRETER = Device("interpreter", processors=4, shared_bytes=64 << 10)
+INTERPRETER = Device("interpreter", processors=4, shared_bytes=64 << 10, bandwidth=4 * CPU.bandwidth)
 
-# What `CONVFORGE_TARGET` can name. A GPU that is present is asked instead.
+
+def _chip(
+    arch: int | str, processors: int, shared_kib: int, ghz: float, tb_per_second: float, *products: int
+) -> Device:
+    backend, warp_size = ("cuda", 32) if isinstance(arch, int) else ("hip", 64 if arch.startswith("gfx9") else 32)
+    rates: Any = (ghz * 1e9, tb_per_second * 1e12, *products)
+    return Device(backend, arch, processors, shared_kib << 10, warp_size, 0, "", *rates)
+
+
+# What `CONVFORGE_TARGET` can name. A GPU that is present is asked, and takes the rest from the chip most like it.
 CHIPS = {
-    "t4": Device("cuda", 75, 40, 64 << 10),
-    "a100": Device("cuda", 80, 108, 163 << 10),
-    "rtx3090": Device("cuda", 86, 82, 99 << 10),
-    "rtx4090": Device("cuda", 89, 128, 99 << 10),
-    "l40s": Device("cuda", 89, 142, 99 << 10),
-    "h100": Device("cuda", 90, 132, 227 << 10),
-    "h200": Device("cuda", 90, 132, 227 << 10),
-    "b200": Device("cuda", 100, 148, 227 << 10),
-    "rtx5090": Device("cuda", 120, 170, 99 << 10),
-    "mi300x": Device("hip", "gfx942", 304, 64 << 10, warp_size=64),
-    "mi355x": Device("hip", "gfx950", 256, 160 << 10, warp_size=64),
-    "rx7900xtx": Device("hip", "gfx1100", 48, 64 << 10),  # its compute units work in pairs
+    "t4": _chip(75, 40, 64, 1.59, 0.32, 512, 64),
+    "a100": _chip(80, 108, 163, 1.41, 2.04, 1024, 64),
+    "rtx3090": _chip(86, 82, 99, 1.70, 0.94, 256, 128),
+    "rtx4090": _chip(89, 128, 99, 2.52, 1.01, 256, 128),
+    "l40s": _chip(89, 142, 99, 2.52, 0.86, 512, 128),
+    "h100": _chip(90, 132, 227, 1.98, 3.3523, 2048, 128),
+    "h200": _chip(90, 132, 227, 1.98, 4.8, 2048, 128),
+    "b200": _chip(100, 148, 227, 1.97, 7.7, 4096, 128),
+    "rtx5090": _chip(120, 170, 99, 2.41, 1.79, 256, 128),
+    "mi300x": _chip("gfx942", 304, 64, 2.1, 5.3, 1024, 128),
+    "mi355x": _chip("gfx950", 256, 160, 2.4, 8.0, 2048, 128),
+    "rx7900xtx": _chip("gfx1100", 48, 64, 2.5, 0.96, 512, 128),  # its compute units work in pairs
 }
 H100, A100, MI300X = CHIPS["h100"], CHIPS["a100"], CHIPS["mi300x"]
 
@@ -97,16 +112,22 @@ def interpreting() -> bool:
 
 
 def _queried(device: torch.device) -> Device:
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
+    processors = gpu.multi_processor_count
     if torch.version.hip:
         from triton.runtime import driver
 
         arch = gpu.gcnArchName.split(":")[0]
+        like = CHIPS["rx7900xtx" if gpu.warp_size == 32 else "mi355x" if arch == "gfx950" else "mi300x"]
         shared_bytes = driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
-        return Device("hip", arch, gpu.multi_processor_count, shared_bytes, gpu.warp_size, device.index, gpu.name)
-    shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    capability = gpu.major * 10 + gpu.minor
-    return Device("cuda", capability, gpu.multi_processor_count, shared_bytes, 32, device.index, gpu.name)
+        clock = bandwidth = 0
+    else:
+        arch, shared_bytes = gpu.major * 10 + gpu.minor, gpu.shared_memory_per_block_optin
+        nvidia = (chip for chip in CHIPS.values() if chip.backend == "cuda")
+        like = min(nvidia, key=lambda chip: (abs(int(chip.arch) - arch), abs(chip.processors - processors)))
+        clock, bandwidth = gpu.clock_rate * 1e3, gpu.memory_clock_rate * 1e3 * gpu.memory_bus_width / 4  # two edges
+    own = replace(like, arch=arch, processors=processors, shared_bytes=shared_bytes, index=device.index, name=gpu.name)
+    return replace(own, clock=clock or like.clock, bandwidth=bandwidth or like.bandwidth * processors / like.processors)
 
 
 @functools.cache

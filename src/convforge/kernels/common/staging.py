@@ -14,11 +14,11 @@ from ...problem.geometry import Direction
 from ...problem.strided import VECTOR_BYTES, Strided
 from ...problem.window import Axis, Window
 from ...runtime.device import Device
+from .. import cost
 from ..family import Offer, PlanBuilder, Refusal
 from . import elementwise
 from .arguments import CHANNELS
 
-_BYTES_PER_SECOND = 2.1e10  # that one processor moves
 _RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -100,7 +100,8 @@ def with_passes(
     spreads = problem.direction is Direction.BACKWARD_DATA
     moved = a * problem.depth * (1 if spreads else strides) + (b and weight) * problem.sizes[1]
     moved += 0 if weight else sum(map(scattered, problem.results)) * problem.columns * (strides if spreads else 1)
-    rate = 2 * problem.groups * moved * problem.dtype.itemsize / _BYTES_PER_SECOND / device.processors
+    work = cost.Work(memory=2 * problem.groups * moved * problem.dtype.itemsize)
+    rate = cost.shared_seconds(work, cost.STREAMING, device)
     seconds = rate * problem.pixels
     return [
         replace(each, passes=each.passes + seconds, rate=each.rate + rate) if rate and isinstance(each, Offer) else each

@@ -6,6 +6,7 @@ from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
 from ...problem.strided import VECTOR_BYTES
 from ...runtime.device import Device
+from .. import cost
 from ..family import Offer, Refusal, ranked
 from . import plan, stencil
 from .plan import TileConfig
@@ -13,7 +14,6 @@ from .plan import TileConfig
 _MAX_PAIRS = 16  # of an input and an output channel, in a group
 _MAX_STRIDE = 8
 _MAX_PRODUCTS = 512  # unrolled; compile time grows faster than they do
-_SECONDS_PER_PRODUCT = 1e-11  # on one processor, at half of the FMA units' rate
 
 
 def _tile(problem: ConvProblem, rows: int, columns: int, vector: int) -> TileConfig:
@@ -67,7 +67,8 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
         return [Refusal("direct", f"it unrolls strides of at most {_MAX_STRIDE}")]
     if problem.pixels >= 2**30:
         return [Refusal("direct", "it counts pixels in 32 bits")]
-    rate = problem.flops_per_pixel / 2 * _SECONDS_PER_PRODUCT / device.processors * (1 if pairs == 1 else 4)
+    work = cost.Work(fma=problem.flops_per_pixel / 2 * (1 if pairs == 1 else 4))
+    rate = cost.shared_seconds(work, cost.DIRECT, device)
     configs = [tile for tile in _tiles(problem) if stencil.size(tile.walks) <= _MAX_PRODUCTS]
     build = plan.build_weight if weight else plan.build_taps
     named = {tile.name: tile for tile in configs or [_tile(problem, 0, 0, 1)]}

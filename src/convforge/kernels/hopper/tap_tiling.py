@@ -14,7 +14,7 @@ from ..common import boxes
 from ..common.arguments import CHANNELS
 from ..common.boxes import Cover, Halo
 from ..family import cdiv
-from . import cost, maps, stores
+from . import cycles, maps, stores
 from .tiles import Slot, TileConfig
 
 _RAGGED_IMAGE_SHARE = 0.5  # of the cost of a ragged row of the filter, which every processor reads at once
@@ -106,7 +106,7 @@ class TapTiling:
         return depth % VECTOR_BYTES == 0 if staged else problem.a.tensor.strides[0] == problem.depth
 
     @cached_property
-    def _step(self) -> cost.Step:
+    def _step(self) -> cycles.Step:
         """The work of one step. TMA is slower on a ragged row: one that passes the end of its tensor."""
         problem, tile, size, run = self.problem, self.tile, self.depth_bytes, self.slot.parts
         filters, swizzle_rows, itemsize = problem.b.tensor, cdiv(size, 128), problem.dtype.itemsize
@@ -127,9 +127,9 @@ class TapTiling:
             ragged += filter_rows * penalty * (self.feed is not Feed.PADDED)
         squares = tile.n // 32 if self.feed is Feed.TRANSPOSED else 0
         copies = (1 + (squares or run * len(tile.widths))) * swizzle_rows
-        return cost.Step(size * run, rows, ragged, copies, run * (problem.dtype in dtypes.FP8), squares)
+        return cycles.Step(size * run, rows, ragged, copies, run * (problem.dtype in dtypes.FP8), squares)
 
-    def _work(self, taps: float) -> cost.Work:
+    def _work(self, taps: float) -> cycles.TileWork:
         problem = self.problem
         images = [
             t for t in (*problem.written, *problem.epilogue.operands) if any(t.strides[3:]) and t.strides[CHANNELS]
@@ -137,20 +137,21 @@ class TapTiling:
         operations = sum(bool(node.args) for node in problem.epilogue.expression.nodes)
         sums = sum(bool(result.summed) + result.moments for result in problem.results)
         moved = sum(tensor.dtype.itemsize for tensor in images) + self.store.left_out * _UNSTAGED_BYTES
-        return cost.Work(self.tile, taps * self.steps / self.slot.parts, self._step, moved, operations, sums)
+        return cycles.TileWork(self.tile, taps * self.steps / self.slot.parts, self._step, moved, operations, sums)
 
     @cached_property
     def seconds(self) -> float:
         cover, problem = self.cover, self.problem
         work = self._work(cover.visits / cover.boxes)
-        main = cost.seconds(work, cover.boxes * self.lanes, self.device.processors, problem.bytes, cover.phases > 1)
-        return main + (self.feed in (Feed.COPIED, Feed.PADDED)) * cost.repack_seconds(problem.b.tensor.bytes)
+        main = cycles.seconds(work, cover.boxes * self.lanes, self.device, problem.bytes, cover.phases > 1)
+        copies = self.feed in (Feed.COPIED, Feed.PADDED)
+        return main + copies * cycles.repack_seconds(problem.b.tensor.bytes, self.device)
 
     def rates(self) -> tuple[float, float]:
         """With the epilogue, and without."""
         phases = self.phases
         steady = self._work(self.problem.taps / phases)
-        bare = cost.Work(self.tile, steady.steps, steady.step, self.problem.written[0].dtype.itemsize)
+        bare = cycles.TileWork(self.tile, steady.steps, steady.step, self.problem.written[0].dtype.itemsize)
         tiles = self.lanes * phases / self.tile.m
-        rate = cost.seconds_per_tile(steady, self.device.processors) * tiles
-        return rate, rate if bare == steady else cost.seconds_per_tile(bare, self.device.processors) * tiles
+        rate = cycles.seconds_per_tile(steady, self.device) * tiles
+        return rate, rate if bare == steady else cycles.seconds_per_tile(bare, self.device) * tiles

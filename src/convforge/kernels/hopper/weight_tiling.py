@@ -9,7 +9,7 @@ from ...runtime.device import Device
 from ..common import boxes
 from ..common.boxes import Cover, Halo
 from ..family import cdiv
-from . import cost, maps
+from . import cycles, maps
 from .stream_k import Partition, evenly, partitions
 from .tiles import Slot, TileConfig
 
@@ -98,7 +98,7 @@ class WeightTiling:
         axes = zip(self.cover.sweeps, self.cover.box, strict=True)
         return 1 - math.prod(replace(sweep, taps=1).visits(box) / sweep.boxes(box) for sweep, box in axes)
 
-    def _step(self, outside: float) -> cost.Step:
+    def _step(self, outside: float) -> cycles.Step:
         problem, tile, halo, padded = self.problem, self.tile, self.halo, self.chunks * self.chunk
         dy, x = tile.m * problem.dtype.itemsize // 128, halo.slabs / halo.box if halo else tile.n // self.chunk
         ragged = x * _OUTSIDE_ROW * outside
@@ -106,22 +106,24 @@ class WeightTiling:
             ragged += dy * (1 - problem.sizes[1] / self.counts[1] / tile.m) + x * (1 - problem.depth / padded)
         if problem.taps > 1:
             ragged += x * (_SHIFTED_ROW + (0 if halo else _REPEATED_ROW * max(1 - padded / tile.n, 0)))
-        step = cost.Step(self.pixels * problem.dtype.itemsize, (dy + x) * self.pixels, ragged * self.pixels, dy + x)
+        step = cycles.Step(self.pixels * problem.dtype.itemsize, (dy + x) * self.pixels, ragged * self.pixels, dy + x)
         return replace(step, squares=x) if self.transposes else step
 
     def seconds(self, partition: Partition) -> float:
         tile, processors = self.tile, self.device.processors
         step = replace(self._step(self._outside()), apart=partition.helpers > 0)
         if not partition.cut:
-            work = cost.Work(tile, partition.boxes, step, _FINAL_STORE)
-            return cost.seconds(work, partition.whole, processors, self.problem.bytes)
+            work = cycles.TileWork(tile, partition.boxes, step, _FINAL_STORE)
+            return cycles.seconds(work, partition.whole, self.device, self.problem.bytes)
         waves = partition.whole // processors
-        work = cost.Work(tile, waves * partition.boxes + partition.length, step, waves * _FINAL_STORE + _PIECE_STORE)
-        adding = cost.reduce_seconds(partition.pieces * tile.m * tile.n * self.problem.accumulator.itemsize)
-        return cost.seconds(work, min(partition.programs, processors), processors, self.problem.bytes) + adding
+        steps = waves * partition.boxes + partition.length
+        work = cycles.TileWork(tile, steps, step, waves * _FINAL_STORE + _PIECE_STORE)
+        partial_bytes = partition.pieces * tile.m * tile.n * self.problem.accumulator.itemsize
+        adding = cycles.reduce_seconds(partial_bytes, self.device)
+        return cycles.seconds(work, min(partition.programs, processors), self.device, self.problem.bytes) + adding
 
     def rate(self) -> float:
-        one_step = cost.seconds_per_tile(cost.Work(self.tile, 1, self._step(0), 0), self.device.processors)
+        one_step = cycles.seconds_per_tile(cycles.TileWork(self.tile, 1, self._step(0), 0), self.device)
         return one_step * math.prod(self.counts) / self.pixels
 
     @cached_property
@@ -129,5 +131,5 @@ class WeightTiling:
         tiles, length = math.prod(self.counts), self.cover.boxes
         if self.problem.slices:
             return evenly(tiles, length, self.problem.slices)
-        overhead = cost.steps_to_store(cost.Work(self.tile, 1, self._step(0), _PIECE_STORE))
+        overhead = cycles.steps_to_store(cycles.TileWork(self.tile, 1, self._step(0), _PIECE_STORE))
         return min(partitions(tiles, length, self.device.processors, overhead), key=self.seconds)

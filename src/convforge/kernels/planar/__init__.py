@@ -9,6 +9,7 @@ from ...problem.geometry import Direction
 from ...problem.strided import VECTOR_BYTES
 from ...runtime.device import Device
 from ...runtime.steps import Launch
+from .. import cost
 from ..common import arguments, products, splits
 from ..common.arguments import CHANNELS
 from ..common.planes import PIXELS, flattened, is_pointwise
@@ -17,12 +18,8 @@ from ..family import Offer, PlanBuilder, Refusal, cdiv, next_power_of_2, ranked
 from .kernels import planar_taps, planar_weight
 
 _LEAST_VECTOR = 8  # bytes; planes that start on fewer are read an element at a time
-# On one processor, forward and in backward weight. TF32 operands pass through registers to be rounded.
-_FLOPS_PER_SECOND, _TF32_FLOPS_PER_SECOND = (3.2e12, 2.6e12), (3.4e11, 6.5e11)
-_NARROW_LOADS = 0.65  # of that speed, with less than a whole vector
+_NARROW_LOADS = 0.65  # of the tensor cores' speed, with less than a whole vector
 _LEAST_SLICE = 256  # pixels
-_SECONDS_PER_ELEMENT = 1.5e-10
-_BYTES_PER_SECOND = 2e10
 
 
 def _launch(
@@ -115,16 +112,13 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
         return [Refusal("planar", "it needs channels-first images without gaps in their planes")]
     others, size = problem.sizes[1 if weight else CHANNELS], problem.dtype.itemsize
     moved = problem.groups * (max(problem.depth, 16) + max(others, 16)) * size
-    speed = (_TF32_FLOPS_PER_SECOND if size == 4 else _FLOPS_PER_SECOND)[weight]
     vector = min(tensor.vector_bytes(PIXELS) for tensor in images)
     if size == 4 and vector < _LEAST_VECTOR:
         return [Refusal("planar", f"for TF32 it needs planes that start on {_LEAST_VECTOR} bytes")]
-    speed *= 1 if vector == VECTOR_BYTES or size == 4 else _NARROW_LOADS
-    seconds = max(problem.flops_per_pixel / speed, moved / _BYTES_PER_SECOND)
-    if vector < _LEAST_VECTOR:
-        elements = problem.depth * cdiv(others, 128) + others * (cdiv(problem.depth, 128) if weight else 1)
-        seconds = max(seconds, problem.groups * elements * _SECONDS_PER_ELEMENT)
-    rate = seconds / device.processors
+    multiplied = problem.flops_per_pixel / (1 if size == 4 else 2 if vector == VECTOR_BYTES else 2 * _NARROW_LOADS)
+    elements = problem.depth * cdiv(others, 128) + others * (cdiv(problem.depth, 128) if weight else 1)
+    work = cost.Work(tensor=multiplied, memory=moved, gathered=problem.groups * elements * (vector < _LEAST_VECTOR))
+    rate = cost.shared_seconds(work, (cost.PLANAR_TF32 if size == 4 else cost.PLANAR)[weight], device)
     tiles = _tiles(flat, device, vector < _LEAST_VECTOR)
     if _is_small(flat, tiles[0], device):
         tiles.sort(key=math.prod)

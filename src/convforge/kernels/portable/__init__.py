@@ -12,6 +12,7 @@ from ...problem.geometry import Direction
 from ...problem.strided import VECTOR_BYTES
 from ...runtime.device import Device
 from ...runtime.steps import Launch
+from .. import cost
 from ..common import arguments, boxes, products, splits
 from ..common.arguments import CHANNELS
 from ..common.staging import staged, with_passes
@@ -20,12 +21,7 @@ from ..common.terms import terms
 from ..family import Offer, PlanBuilder, Refusal, cdiv, next_power_of_2
 from .gemm import tap_gemm, weight_gemm
 
-# Rough figures for one processor; they only need to rank these tiles, and this family against the others.
-_MULTIPLY_ADDS_PER_SECOND = {1: 2e12, 2: 2e12, 4: 5e11, 8: 1e11}
-_IEEE_MULTIPLY_ADDS_PER_SECOND = 1.2e11
-_LOAD_BYTES_PER_SECOND = 3.5e10
-_GATHER_SECONDS = 1.5e-10  # for an element
-_TILE_SECONDS = 1e-6
+_TILE_CYCLES = 1980  # to start and to store one
 _FEW_READS = 2
 _RESIDENT = 2  # programs on one processor
 
@@ -164,33 +160,35 @@ def _build_weight(builder: PlanBuilder, problem: ConvProblem, tile: TileConfig) 
         _launch(builder, problem, tile, weight_gemm, tiles * slices, args)
 
 
+def _term_seconds(problem: ConvProblem, device: Device, tile: TileConfig, loaded: int, gathered: int) -> float:
+    """For one term of a tile's sums, of whose factors so many elements are loaded in vectors, and so many singly."""
+    tf32 = products.uses_tf32(problem, device)
+    work = cost.Work(cache=loaded * problem.dtype.itemsize, gathered=gathered)
+    if products.on_fma_units(problem, device):
+        return cost.seconds(work._replace(fma=tile.m * tile.n), cost.PORTABLE, device)
+    work = work._replace(tensor=tile.m * tile.n * (1 + tf32))
+    return cost.seconds(work, cost.PORTABLE_TF32 if tf32 else cost.PORTABLE, device)
+
+
 def _offer(problem: ConvProblem, device: Device, tile: TileConfig) -> Offer | Refusal:
     if tile.m * tile.n > _largest_tile(problem, device):
         return Refusal(tile.name, "in this type and on this GPU, a tile so large spills registers")
-    size = problem.dtype.itemsize
-    on_fma_units = products.on_fma_units(problem, device)
-    speed = _IEEE_MULTIPLY_ADDS_PER_SECOND if on_fma_units else _MULTIPLY_ADDS_PER_SECOND[size]
-    per_term = tile.m * tile.n / speed + (tile.m + tile.n) * size / _LOAD_BYTES_PER_SECOND
     if problem.direction is Direction.BACKWARD_WEIGHT:
-        groups, rows, columns = _weight_tiles(problem, tile)
-        per_term += _fills_no_vector(problem) * tile.n * _GATHER_SECONDS
-        rate = groups * rows * columns * per_term / device.processors
+        per_term = _term_seconds(problem, device, tile, tile.m + tile.n, _fills_no_vector(problem) * tile.n)
+        rate = math.prod(_weight_tiles(problem, tile)) * per_term / device.processors
         build = functools.partial(_build_weight, problem=problem, tile=tile)
         return Offer(tile.name, build, rate * problem.pixels, rate, tile.size_class)
-    step = _step(problem, device)
-    per_term += (
-        (_gathers(problem, tile) or _fills_no_vector(problem))
-        * tile.m
-        * (_GATHER_SECONDS - size / _LOAD_BYTES_PER_SECOND)
-    )
+    step, gathered = _step(problem, device), (_gathers(problem, tile) or _fills_no_vector(problem)) * tile.m
+    per_term = _term_seconds(problem, device, tile, tile.m + tile.n - gathered, gathered)
     per_tap = cdiv(problem.depth, step) * step * per_term
+    per_tile = cost.seconds(cost.Work(cycles=_TILE_CYCLES), cost.PORTABLE, device)
     lanes = problem.groups * cdiv(problem.columns, tile.n)
     phases = math.prod(sweep.phases for sweep in boxes.sweeps(problem))
-    rate = lanes * (problem.taps * per_tap + phases * _TILE_SECONDS) / tile.m / device.processors
+    rate = lanes * (problem.taps * per_tap + phases * per_tile) / tile.m / device.processors
 
     def seconds() -> float:
         cover = boxes.cover(problem, tile.m)
-        return cdiv(cover.boxes * lanes, device.processors) * (cover.visits / cover.boxes * per_tap + _TILE_SECONDS)
+        return cdiv(cover.boxes * lanes, device.processors) * (cover.visits / cover.boxes * per_tap + per_tile)
 
     build = functools.partial(_build_taps, problem=problem, tile=tile)
     return Offer(tile.name, build, seconds, rate, tile.size_class)

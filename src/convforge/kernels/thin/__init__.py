@@ -6,6 +6,7 @@ from ...problem.conv import ConvProblem, Operand
 from ...problem.geometry import Direction
 from ...runtime.device import Device
 from ...runtime.steps import Launch, map_leaves
+from .. import cost
 from ..common import arguments, boxes, products, splits
 from ..common.access import Hook
 from ..common.arguments import CHANNELS
@@ -19,7 +20,6 @@ _MAX_TERMS = 512
 _MAX_ACCUMULATORS = 64 * 160  # in backward weight, where one program holds every term. mma.sync leaves room for fewer
 _STEP = 32  # terms
 _MAX_UNROLL = 6
-_SECONDS_PER_TERM = 6e-11  # gathered on one processor
 # Where groups lie side by side, no two pixels share a sector. That costs more than this, but it slows the portable
 # kernel as well, whose estimate leaves it out.
 _INTERLEAVED = 1.5
@@ -133,7 +133,8 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     most = _MAX_ACCUMULATORS // (1 if device.hopper or device.warp_size > 32 else 4 if device.is_rdna else 2)
     while width > 16 and ((weight and width * terms > most) or (wide_type and width > 64)):
         width //= 2
-    rate = problem.groups * cdiv(_width(problem), width) * (terms + width) * _SECONDS_PER_TERM / device.processors
+    work = cost.Work(gathered=problem.groups * cdiv(_width(problem), width) * (terms + width))
+    rate = cost.shared_seconds(work, cost.THIN, device)
     if problem.groups > 1 and problem.a.tensor.strides[0] < problem.a.tensor.strides[-1]:
         rate *= _INTERLEAVED
     rate *= _WIDE_TYPE[terms > 2 * _STEP] if wide_type else 1

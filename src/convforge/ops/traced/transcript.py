@@ -95,9 +95,8 @@ def _step(node: Node, leaves: Collection[Node], numbers: Mapping[Node, int]) -> 
 
     dtype = value(node).dtype
     dtype = torch.float32 if op == "to" and dtype in dtypes.HALF else dtype  # Inductor skips these roundings too
-    return Instruction(
-        op, dtype, tuple(map(argument, args)), tuple((key, argument(arg)) for key, arg in keywords.items())
-    )
+    named = tuple((key, argument(arg)) for key, arg in keywords.items())
+    return Instruction(op, dtype, tuple(map(argument, args)), named)
 
 
 def transcribe(

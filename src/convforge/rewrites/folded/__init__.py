@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import triton.language as tl
 
+from ...kernels import cost
 from ...kernels.common import arguments
 from ...kernels.common.staging import repeats_input
 from ...kernels.common.sums import routed
@@ -32,7 +33,6 @@ _MAX_COLUMNS = 8
 _MAX_STRIDE = 8
 _MAX_FOLDED = 4096  # channels, which only the phases of a long stride come near
 _LANES = 1024
-_SECONDS_PER_RESULT = 3e-10  # to unfold, on one processor
 
 
 def _block(problem: ConvProblem) -> list[int]:
@@ -119,7 +119,7 @@ def rewrites(problem: ConvProblem, device: Device) -> list[Rewrite | Refusal]:
     spread = math.prod(axis.stride for axis in problem.window) if problem.direction is Direction.BACKWARD_DATA else 1
     if not 1 < (block := math.prod(_block(problem))) <= _MAX_FOLDED // problem.columns:
         return [Refusal("folded", f"no block of results both shares sources and has at most {_MAX_FOLDED} channels")]
-    unfolding = spread * problem.columns * _SECONDS_PER_RESULT / device.processors
+    unfolding = cost.shared_seconds(cost.Work(gathered=spread * problem.columns), cost.PERMUTING, device)
     if problem.depth < _MAX_COLUMNS:  # so small an image leaves nothing for the round trip of the sums to hide behind
         unfolding += pass_seconds(2 * spread * problem.columns * problem.accumulator.itemsize, device)
     return [Rewrite("folded_{}", functools.partial(_around, problem=problem), spread / block, unfolding)]

@@ -1,4 +1,4 @@
-"""How long a Hopper tile takes, from the limits of the chip.
+"""The cycles that a Hopper tile takes, from the limits of one processor, and so the time of a launch.
 
 A step is bound by the slowest of the tensor cores, shared memory, TMA and the producer warp. The rates
 that no data sheet gives are fitted to timings of every tile on an H100 SXM (benchmarks/sweep.py).
@@ -6,12 +6,10 @@ that no data sheet gives are fitted to timings of every tile on an H100 SXM (ben
 
 from dataclasses import dataclass
 
+from ...runtime.device import Device
+from .. import cost
 from ..family import cdiv
 from .tiles import TileConfig
-
-CLOCK = 1.73e9
-DRAM_BYTES_PER_SECOND = 2.82e12
-LAUNCH_SECONDS = 2.1e-6
 
 _SHARED_BYTES_PER_CYCLE = 128
 _ROW_CYCLES = 1.85  # TMA moves a row of up to 128 bytes at a time, however short
@@ -25,9 +23,6 @@ _OPERATIONS_PER_CYCLE = 22
 _SUM_CYCLES = 8  # for each column of a tile
 _THROTTLE = 0.22  # the share of an idle processor's time that the others win back as clock and bandwidth
 _SHARPNESS = 3.2  # limits overlap, but not perfectly
-_REPACK_SECONDS = 1.9e-6
-_REDUCE_SECONDS = 0.5e-6
-_REDUCE_BYTES_PER_SECOND = 1.95e12
 
 
 @dataclass(frozen=True)
@@ -42,7 +37,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Work:
+class TileWork:
     """What one tile does."""
 
     tile: TileConfig
@@ -67,7 +62,7 @@ def _step_cycles(tile: TileConfig, step: Step) -> float:
     return _slowest(tensor_cores, shared, tma, step.copies * _COPY_CYCLES)
 
 
-def _tile_cycles(work: Work) -> tuple[float, float]:
+def _tile_cycles(work: TileWork) -> tuple[float, float]:
     """Cycles between tiles in a long run, and what the last tile adds."""
     tile = work.tile
     multiply = work.steps * _step_cycles(tile, work.step)
@@ -78,27 +73,29 @@ def _tile_cycles(work: Work) -> tuple[float, float]:
     return _slowest(multiply, (multiply + epilogue) / 2), epilogue
 
 
-def steps_to_store(work: Work) -> float:
+def steps_to_store(work: TileWork) -> float:
     return work.tile.m * work.tile.n * work.moved_bytes / _STORE_BYTES_PER_CYCLE / _step_cycles(work.tile, work.step)
 
 
-def seconds_per_tile(work: Work, processors: int) -> float:
+def seconds_per_tile(work: TileWork, device: Device) -> float:
     """In a long run that fills the GPU."""
-    return _tile_cycles(work)[0] / CLOCK / processors
+    return cost.shared_seconds(cost.Work(cycles=_tile_cycles(work)[0]), cost.HOPPER, device)
 
 
-def seconds(work: Work, tiles: int, processors: int, dram_bytes: int, uneven: bool = False) -> float:
+def seconds(work: TileWork, tiles: int, device: Device, dram_bytes: int, uneven: bool = False) -> float:
     """Tiles of `uneven` length leave no sharp edge between waves."""
-    waves = tiles / processors + 0.5 if uneven and tiles > processors else cdiv(tiles, processors)
+    share = tiles / device.processors
+    waves = share + 0.5 if uneven and share > 1 else cdiv(tiles, device.processors)
     between, last = _tile_cycles(work)
-    compute = ((waves - _THROTTLE * (waves - tiles / processors)) * between + last) / CLOCK
-    return LAUNCH_SECONDS + _slowest(compute, dram_bytes / DRAM_BYTES_PER_SECOND)
+    busiest = cost.Work(cycles=(waves - _THROTTLE * (waves - share)) * between + last)
+    moving = cost.shared_seconds(cost.Work(memory=dram_bytes), cost.HOPPER, device)
+    return cost.HOPPER_LAUNCH_SECONDS + _slowest(cost.seconds(busiest, cost.HOPPER, device), moving)
 
 
-def reduce_seconds(partial_bytes: int) -> float:
+def reduce_seconds(partial_bytes: int, device: Device) -> float:
     """To add the slices of a split sum in a second kernel."""
-    return _REDUCE_SECONDS + partial_bytes / _REDUCE_BYTES_PER_SECOND
+    return cost.HOPPER_REDUCE_SECONDS + cost.shared_seconds(cost.Work(memory=partial_bytes), cost.HOPPER_REDUCE, device)
 
 
-def repack_seconds(filter_bytes: int) -> float:
-    return _REPACK_SECONDS + 2 * filter_bytes / DRAM_BYTES_PER_SECOND
+def repack_seconds(filter_bytes: int, device: Device) -> float:
+    return cost.PASS_SECONDS + cost.shared_seconds(cost.Work(memory=2 * filter_bytes), cost.HOPPER, device)
