@@ -174,3 +174,41 @@ def test_a_constant_channel_normalises_to_zero(cpu):
     conv = nn.Conv2d(1, 8, 1).bfloat16()
     model, x = nn.Sequential(conv, nn.BatchNorm2d(8).bfloat16()), torch.full((2, 1, 4, 4), 1.7).bfloat16()
     assert torch.compile(model, backend=folded())(x).abs().max() < 1e-3
+
+
+def changed_afterwards(x, w):
+    padded = F.pad(x := x.clone(), (1, 1))
+    x.mul_(2)
+    return F.conv2d(padded, w)
+
+
+@pytest.mark.parametrize(
+    ("fn", "line"),
+    [
+        (lambda x, w: F.conv2d(F.pad(x, (2, 0, 0, 1)), w, padding=(0, 1), stride=2), "conv (2, 4, 32, 33)"),
+        (lambda x, w: F.conv1d(F.pad(x[0], (2, 0)), w[:, :, 0].repeat(1, 8, 1)), "conv (4, 32, 35)"),
+        (lambda x, w: F.conv2d(F.pad(x, (1, 1), value=1.0), w), "conv (2, 4, 32, 35)"),
+        (lambda x, w: F.conv2d(F.pad(x, (1, -1)), w), "conv (2, 4, 32, 33)"),
+        (lambda x, w: F.conv2d(F.pad(x, (1, 1, 1, 1), "reflect"), w), "conv (2, 4, 34, 35)"),
+        (changed_afterwards, "conv (2, 4, 32, 35)"),
+        (lambda x, w: F.conv2d(F.interpolate(x, scale_factor=2.0), w, None, 1, 1), "conv_transpose (2, 4, 32, 33)"),
+        (lambda x, w: F.conv2d(F.interpolate(x, scale_factor=2.0), w), "conv (2, 4, 64, 66)"),
+        (lambda x, w: F.conv2d(F.interpolate(x, scale_factor=2, mode="bilinear"), w, padding=1), "conv (2, 4, 64, 66)"),
+    ],
+)
+def test_padding_and_upsampling_are_absorbed_where_that_keeps_the_result(fn, line, cpu):
+    def both_ways(call):
+        y = call(*tensors)
+        return y, torch.autograd.grad(y.square().sum(), tensors)
+
+    tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 4, 32, 33), (5, 4, 3, 3))]
+    lines = []
+    torch.testing.assert_close(both_ways(torch.compile(fn, backend=folded(lines), fullgraph=True)), both_ways(fn))
+    assert lines[0].startswith(line)
+
+
+def test_a_causal_layer_of_one_axis_is_absorbed(cpu):
+    model, x, lines = nn.Sequential(nn.ConstantPad1d((4, 0), 0), nn.Conv1d(2, 3, 5)), torch.randn(1, 2, 9), []
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(model, backend=folded(lines))(x), model(x))
+    assert lines[0].startswith("conv (1, 2, 9)")

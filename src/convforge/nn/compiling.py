@@ -12,6 +12,7 @@ from .. import __version__
 from ..problem import dtypes
 from ..runtime.device import describe
 from . import functional, rule
+from .absorbing import absorb, example_of, upsampled_conv
 
 aten = torch.ops.aten
 
@@ -31,13 +32,9 @@ for _rank in (1, 2, 3):
         _SWAPS |= dict.fromkeys(filter(None, _spellings), _swap_to)
 
 
-def _example(value: Any) -> Any:
-    return value.meta.get("example_value") if isinstance(value, torch.fx.Node) else value
-
-
 def _can_run(node: torch.fx.Node) -> bool:
     """Complex, integer and empty tensors, subclasses such as DTensor, and other devices stay PyTorch's."""
-    tensors = [each for each in map(_example, (node, *node.all_input_nodes)) if isinstance(each, torch.Tensor)]
+    tensors = [each for each in map(example_of, (node, *node.all_input_nodes)) if isinstance(each, torch.Tensor)]
     return all(
         type(tensor) is torch._subclasses.FakeTensor
         and tensor.dtype in dtypes.FLOATING
@@ -54,7 +51,7 @@ def _refusal(node: torch.fx.Node) -> str | None:
 
     function, more = _SWAPS[node.target]
     given = inspect.signature(function).bind(*node.args, **node.kwargs, **more).arguments
-    result = tree_leaves(_example(node))[0]  # which has autocast's type
+    result = tree_leaves(example_of(node))[0]  # which has autocast's type
     try:
         device = describe(result.device)
     except ValueError as error:
@@ -62,8 +59,8 @@ def _refusal(node: torch.fx.Node) -> str | None:
     if "weight" not in given:
         return rule.for_pool(device, result.dtype)
     tf32 = dtypes.resolve_precision(None, result.device) == "tf32"
-    weight = [*map(hint, _example(given["weight"]).shape)]
-    return rule.for_convolution(device, result.dtype, tf32, weight, hint(_example(given.get("groups", 1))))
+    weight = [*map(hint, example_of(given["weight"]).shape)]
+    return rule.for_convolution(device, result.dtype, tf32, weight, hint(example_of(given.get("groups", 1))))
 
 
 def in_order(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
@@ -76,6 +73,8 @@ def in_order(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
 def _swap(node: torch.fx.Node) -> None:
     node.target, more = _SWAPS[node.target]
     node.kwargs = {**node.kwargs, **more}
+    if node.target is functional.conv:
+        absorb(node)
     if isinstance(example := node.meta["example_value"], torch.Tensor):
         with node.graph.inserting_after(node):
             ordered = node.graph.call_function(in_order, (node, example.dim_order()))
@@ -93,7 +92,7 @@ def swap_calls(module: torch.fx.GraphModule, report: Callable[[str], Any] | None
             if not (reason := _refusal(node)):
                 _swap(node)
             elif report is not None:
-                shape = tuple(_example(node.all_input_nodes[0]).shape)
+                shape = tuple(example_of(node.all_input_nodes[0]).shape)
                 report(f"{_SWAPS[node.target][0].__name__} {shape} is left to PyTorch: {reason}")
         part.recompile()
 
@@ -121,7 +120,7 @@ def backend(
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
     if last_pass is not None:
         inductor.config["post_grad_custom_post_pass"] = last_pass
-    functions = (in_order, *(function for function, _ in _SWAPS.values()))
+    functions = (in_order, upsampled_conv, *(function for function, _ in _SWAPS.values()))
     cacheable = {f"{function.__module__}.{function.__name__}": __version__ for function in functions}
     inductor.config["unsafe_marked_cacheable_functions"] = config.unsafe_marked_cacheable_functions | cacheable
     return inductor(module, inputs)

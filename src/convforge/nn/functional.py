@@ -10,7 +10,7 @@ from .. import ops
 
 def _per_axis(value: Any) -> Any:
     """PyTorch lets a list of one stand for every axis, and an empty one for the default."""
-    if isinstance(value, tuple | list) and len(value) < 2:
+    if isinstance(value, tuple | list) and len(value) < 2 and not (value and isinstance(value[0], tuple)):
         return value[0] if value else None
     return value
 
