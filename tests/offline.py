@@ -26,9 +26,11 @@ from convforge.cases import DIRECTIONS, NORMS, unwindowed
 from convforge.fusion.script import SerializedFusion
 from convforge.kernels import switched_off, usable
 from convforge.nn.eager import pools as eager_pools
+from convforge.nn.eager import routes
+from convforge.ops import describer
 from convforge.ops.lookup import look_up
 from convforge.planning.program import program_for
-from convforge.runtime import compiler, cuda, shipping, workers
+from convforge.runtime import compiler, cuda, launchers, shipping, workers
 from convforge.runtime import device as devices
 from convforge.sampling.convolutions import CALLS
 from convforge.sampling.kinds import KINDS, kind_of
@@ -305,6 +307,13 @@ def shipped():
     print(len(hashes))
 
 
+def cache_keys(order):
+    steps = [step for number in range(0, KINDS, 3) for step in kind_of(0, number, devices.H100).program().steps]
+    kernels = {f"{step.kernel.__module__}.{step.kernel.__name__}": step.kernel for step in steps}
+    keys = {name: kernels[name].cache_key for name in sorted(kernels, reverse=order == "down")}
+    print(sorted(keys.items()))
+
+
 def side_by_side(fate):
     """Prints how many kernels the workers made."""
     plans = [cf.plan(cf.elementwise, f, last(2, 8, 4)) for f in (torch.exp, torch.sin, torch.cos)]
@@ -318,6 +327,30 @@ def side_by_side(fate):
     print(sum(compiler.is_cached(step, devices.H100) for step in steps))
     workers.finish(jobs)
     assert all(compiler.is_cached(step, devices.H100) for step in steps) and not workers.start(steps, devices.H100)
+
+
+def first_step():
+    """`enable` as on an H100, with every compile real and every launch only counted."""
+    launched, chip = [], devices.H100
+
+    def prepare(steps, device):
+        assert all(compiler.is_cached(step, device) for step in steps)
+        return lambda *args: launched.append(len(steps))
+
+    describer.describe_device, routes.interpreting, launchers.prepare = lambda _: chip, lambda: True, prepare
+    net = torch.nn.Sequential(torch.nn.Conv1d(32, 32, 1, bias=False), torch.nn.AvgPool1d(2)).bfloat16()
+    x = torch.ones(1, 32, 16, dtype=torch.bfloat16)
+    with cf.enable(wait=False) as usage:
+        y = net[0](x)
+    assert "being compiled" in str(usage) and torch.equal(y, net[0](x)) and not launched
+    cf.precompile(net, x)
+    launched.clear()
+    with cf.enable(wait=False) as usage:
+        net(x).backward(torch.ones(1, 32, 8, dtype=torch.bfloat16))
+        print(usage.taken, usage.declined, len(launched))
+    with cf.enable() as usage:
+        F.max_pool1d(x.requires_grad_(), 3)
+        print(usage.taken, usage.declined)
 
 
 def without_gluon(cause):

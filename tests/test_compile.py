@@ -111,9 +111,17 @@ def test_every_kind_of_launch_can_be_sent_to_a_worker():
     assert int(offline("shipped")) >= 250
 
 
+def test_a_kernel_s_cache_key_does_not_depend_on_which_was_met_first():
+    assert offline("cache_keys", "up") == offline("cache_keys", "down") != "[]\n"
+
+
 @pytest.mark.parametrize(("fate", "made"), [("spared", 3), ("killed", 0)])
 def test_workers_fill_the_cache_and_the_caller_does_without_them(fate, made, tmp_path):
     assert int(offline("side_by_side", fate, TRITON_CACHE_DIR=tmp_path)) == made
+
+
+def test_enable_waits_for_its_kernels_or_lets_pytorch_serve(tmp_path):
+    assert offline("first_step", TRITON_CACHE_DIR=tmp_path).splitlines() == ["4 0 4", "1 0"]
 
 
 def test_a_cache_that_cannot_be_written_costs_one_warning():

@@ -14,7 +14,7 @@ import os
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +24,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import JITCallable
 
+from . import mends
 from .device import Device
 from .steps import Bits, Integer, Launch, Pointer, TensorMap, leaves, map_leaves
 
@@ -146,25 +147,6 @@ def identity(launch: Launch, device: Device) -> Hashable:
 
 
 @contextlib.contextmanager
-def _whole_tuples() -> Iterator[None]:
-    """Before 3.8, Triton refuses None and strings inside a tuple, and `+` drops the field names of nested ones."""
-    if not triton.__version__.startswith(("3.6", "3.7")):
-        yield
-        return
-    core = tl.core
-    type_of, add = core._type_for_tuple_values, core.tuple.__add__
-
-    def lenient_type(values: Sequence[Any], fields: Any = None) -> Any:
-        return type_of([tl.constexpr(value) if isinstance(value, str | None) else value for value in values], fields)
-
-    core._type_for_tuple_values, core.tuple.__add__ = lenient_type, lambda self, other: core.tuple([*self, *other])
-    try:
-        yield
-    finally:
-        core._type_for_tuple_values, core.tuple.__add__ = type_of, add
-
-
-@contextlib.contextmanager
 def _uncollected() -> Iterator[None]:
     """Triton's front end makes objects so fast that full collections would take a quarter of its time."""
     enabled = gc.isenabled()
@@ -204,7 +186,7 @@ def despite_the_cache(make: Callable[[], Made]) -> Made:
 def _compile(source: ASTSource, launch: Launch, device: Device) -> CompiledKernel:
     target = GPUTarget(device.backend, device.runs_on or device.arch, device.warp_size)
     options = {"enable_fp_fusion": True, **launch.options}  # Triton 3.10 turns FMA off by default
-    with _whole_tuples(), _uncollected(), _instructions_of(device), triton.knobs.compilation.scope():
+    with mends.whole_tuples(), _uncollected(), _instructions_of(device), triton.knobs.compilation.scope():
         # Line numbers cost a tenth of a compile, and only profilers read them.
         triton.knobs.compilation.disable_line_info = os.environ.get("TRITON_DISABLE_LINE_INFO") != "0"
         return triton.compile(source, target, options)
