@@ -129,6 +129,20 @@ def test_precompile_changes_no_state(steps, net, x):
     assert getattr(net.first, "last", None) is last
 
 
+def test_precompile_undoes_a_module_s_initialisation_from_data():
+    class Calibrated(nn.Conv1d):
+        def forward(self, x):
+            self.weight.data, self.ready = self.weight / x.std(), True
+            self.scale.resize_(5).fill_(2)
+            return super().forward(x)
+
+    (layer := Calibrated(1, 1, 1)).register_buffer("scale", torch.ones(1))
+    before = copy.deepcopy(layer.state_dict())
+    cf.precompile(layer, torch.randn(1, 1, 4))
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+    assert not hasattr(layer, "ready")
+
+
 def test_precompile_refuses_what_it_cannot_undo():
     with pytest.raises(ValueError, match="LazyConv2d is lazy"):
         cf.precompile(nn.LazyConv2d(2, 1), torch.ones(1, 1, 2, 2))

@@ -1,7 +1,9 @@
 """Run a model, or a whole training step, and leave no trace of it."""
 
+import collections
 import contextlib
 import copy
+import operator
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -15,12 +17,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 _UNDECLARED = ("running_mean", "running_var")  # batch norm writes them, though its schemas do not say so
+_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set)  # a subclass may forbid changes
 _DEPTH = 3  # of containers in an object: an optimizer's attributes hold its state, which holds each parameter's
 
 
 def _storages(value: Any) -> set[int]:
     tensors = (each for each in tree_leaves(value) if isinstance(each, torch.Tensor) and each.layout is torch.strided)
     return {each.untyped_storage().data_ptr() for each in tensors}
+
+
+def _refill(held: Any, saved: Any) -> None:
+    now, before = ([*each, *each.values()] if isinstance(each, dict) else [*each] for each in (held, saved))
+    if len(now) != len(before) or not all(map(operator.is_, now, before)):
+        held.clear()
+        (held.extend if isinstance(held, list) else held.update)(saved)
+
+
+def _rewrite(storage: torch.UntypedStorage, saved: torch.UntypedStorage) -> None:
+    if storage.nbytes() != saved.nbytes():
+        storage.resize_(saved.nbytes())
+    storage.copy_(saved)
 
 
 class _Journal(TorchDispatchMode):
@@ -39,9 +55,8 @@ class _Journal(TorchDispatchMode):
         return new
 
     def keep_container(self, held: Any, depth: int) -> None:
-        if depth and isinstance(held, dict | list | set) and self._is_new(held):
-            self.undo.callback(held.extend if isinstance(held, list) else held.update, copy.copy(held))
-            self.undo.callback(held.clear)
+        if depth and type(held) in _CONTAINERS and self._is_new(held):
+            self.undo.callback(_refill, held, copy.copy(held))
             for each in held.values() if isinstance(held, dict) else held:
                 self.keep_container(each, depth - 1)
 
@@ -54,8 +69,10 @@ class _Journal(TorchDispatchMode):
                 if getattr(module, "has_uninitialized_params", bool)():
                     raise ValueError(f"{type(module).__name__} is lazy, and a run would change it; call it once first")
                 self.keep_container(vars(module), _DEPTH)
-                for parameter in module.parameters(recurse=False):
-                    self._keep_gradient(parameter)
+                for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                    self._keep_gradient(tensor)
+                    if type(tensor.data) is torch.Tensor:  # it may be resized, or be given other data
+                        self.undo.callback(setattr, tensor, "data", tensor.data)
         else:
             self.keep_container(vars(owner), _DEPTH)
 
@@ -65,12 +82,12 @@ class _Journal(TorchDispatchMode):
             self.undo.callback(setattr, tensor, "grad", tensor.grad)
 
     def _keep_data(self, tensor: torch.Tensor) -> None:
-        if (storage := tensor.untyped_storage()).data_ptr() not in self.storages:
+        if (storage := tensor.untyped_storage()).data_ptr() not in self.storages and storage.nbytes():
             self.storages.add(storage.data_ptr())
-            self.undo.callback(storage.copy_, storage.clone())
+            self.undo.callback(_rewrite, storage, storage.clone())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(issubclass(kind, torch.Tensor) and kind is not torch.Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # such as a DTensor, whose own calls then come here
         kwargs, schema = kwargs or {}, func._schema
         given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs

@@ -4,6 +4,8 @@ A set is the elements that share a mean and a variance. The four norms differ on
 """
 
 import math
+import numbers
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -87,9 +89,9 @@ def _require_numbers(operation: Normalization, options: NormOptions) -> None:
         if value not in (True, False):
             raise TypeError(f"{name} is {value!r}; expected True or False")
     for name, value in (("eps", options.eps), ("momentum", options.momentum)):
-        if isinstance(value, bool) or not isinstance(value, int | float):
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise TypeError(f"{name} is {value!r}; expected a number")
-        if not (0 if name == "eps" else -math.inf) <= value < math.inf:
+        if not (0 if name == "eps" else -sys.float_info.max) <= float(value) < math.inf:
             raise ValueError(f"{name} is {value}; expected a finite number" + ", 0 or more" * (name == "eps"))
     running = [name for name in options.given if name.startswith("running")]
     if len(running) == 1:
