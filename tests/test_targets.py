@@ -29,6 +29,12 @@ def test_meta_tensors_are_planned_for_the_target_where_nothing_can_fork():
     assert done.stdout == "hopper portable (8, 8, 1, 1) True 0\n", done.stderr[-3000:]
 
 
+def test_meta_tensors_never_overlap(monkeypatch):
+    monkeypatch.setenv("CONVFORGE_TARGET", "a100")
+    x, out = (torch.empty(1, 2, 4, device="meta") for _ in range(2))
+    assert cf.channel_norm(x, out=out) is out
+
+
 def test_an_unknown_target_is_refused(monkeypatch):
     x = torch.empty(1, 1, 4, device="meta")
     assert cf.plan(cf.conv, x, x).kernel is None

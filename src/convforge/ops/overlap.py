@@ -52,7 +52,7 @@ def require_apart(problem: Problem, tensors: Sequence[torch.Tensor], outs: Seque
     if not isinstance(problem, ElementwiseProblem):
         others += [(tensor, tensors[tensor.slot].data_ptr() + tensor.offset, False) for tensor in problem.factors]
     for target, out in zip(problem.written, outs, strict=False):
-        if out is None:
+        if out is None or out.is_meta:  # which has no address
             continue
         start = out.data_ptr()
         for other, address, may_coincide in others:
