@@ -20,10 +20,11 @@ host = $(PYTHON) overhead.py
 first-call = $(PYTHON) first_call.py
 models = $(PYTHON) models.py --output $(RESULTS)/models.json
 unchanged = $(PYTHON) unchanged.py speed
+decoders = $(PYTHON) decoders.py
 # The second batch has more than 2^31 elements.
 large-batch = $(RUN) -n 63 && $(RUN) -n 64
 
-FIGURES := conv held-out tf32 fused quantized pool norm tensor choice host first-call models unchanged large-batch
+FIGURES := conv held-out tf32 fused quantized pool norm tensor choice host first-call models unchanged decoders large-batch
 
 .PHONY: all $(FIGURES)
 .NOTPARALLEL:

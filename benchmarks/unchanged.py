@@ -39,7 +39,7 @@ def _timm(name: str) -> Callable[[], torch.nn.Module]:
     return lambda: importlib.import_module("timm").create_model(name)
 
 
-def _diffusers(name: str, **config: Any) -> Callable[[], torch.nn.Module]:
+def from_diffusers(name: str, **config: Any) -> Callable[[], torch.nn.Module]:
     return lambda: getattr(importlib.import_module("diffusers"), name)(**config)
 
 
@@ -51,8 +51,8 @@ def _decode(model: Any, latents: torch.Tensor) -> torch.Tensor:
     return model.decode(latents).sample
 
 
-_SD_VAE = {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2}
-_SD_VAE |= {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+SD_VAE = {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2}
+SD_VAE |= {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
 WORKLOADS = {
     "resnet34-fp32": Workload(_timm("resnet34"), (64, 3, 224, 224), True, False),
     "resnet34": Workload(_timm("resnet34"), (128, 3, 224, 224), True, True),
@@ -62,9 +62,9 @@ WORKLOADS = {
     "efficientnet-b0": Workload(_timm("efficientnet_b0"), (128, 3, 224, 224), True, True),
     "convnext-tiny": Workload(_timm("convnext_tiny"), (64, 3, 224, 224), False, True),
     "nfnet-l0": Workload(_timm("nfnet_l0"), (64, 3, 224, 224), True, True),
-    "sd-decoder": Workload(_diffusers("AutoencoderKL", **_SD_VAE), (1, 4, 128, 128), False, True, _decode),
-    "wan-decoder": Workload(_diffusers("AutoencoderKLWan"), (1, 16, 5, 60, 104), False, True, _decode),
-    "cogvideox-decoder": Workload(_diffusers("AutoencoderKLCogVideoX"), (1, 16, 3, 32, 32), False, True, _decode),
+    "sd-decoder": Workload(from_diffusers("AutoencoderKL", **SD_VAE), (1, 4, 128, 128), False, True, _decode),
+    "wan-decoder": Workload(from_diffusers("AutoencoderKLWan"), (1, 16, 5, 60, 104), False, True, _decode),
+    "cogvideox-decoder": Workload(from_diffusers("AutoencoderKLCogVideoX"), (1, 16, 3, 32, 32), False, True, _decode),
     "hifigan": Workload(_transformers("SpeechT5HifiGan", "SpeechT5HifiGanConfig"), (4, 500, 80), False, False),
     "wav2vec2": Workload(
         _transformers("Wav2Vec2Model", "Wav2Vec2Config"), (8, 160_000), True, True, lambda model, x: model(x)[0]

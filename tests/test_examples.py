@@ -14,12 +14,19 @@ from graphs import folded
 import convforge as cf
 
 FOLDER = Path(__file__).parents[1] / "examples"
-EXAMPLES = sorted(path for path in FOLDER.glob("*.py") if path.stem not in ("classify", "distributed"))
+EXAMPLES = sorted(path for path in FOLDER.glob("*.py") if path.stem not in ("classify", "decoder", "distributed"))
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_example(path, capsys):
     runpy.run_path(str(path))
+    assert capsys.readouterr().out.startswith("The ")
+
+
+@pytest.mark.filterwarnings("error:convforge does not fuse")
+def test_the_decoder_is_fused(where, capsys):
+    pytest.importorskip("diffusers")
+    runpy.run_path(str(FOLDER / "decoder.py"))
     assert capsys.readouterr().out.startswith("The ")
 
 

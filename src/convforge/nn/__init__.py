@@ -18,6 +18,7 @@ from .modules import (
 )
 from .precompiling import precompile
 from .usage import Usage
+from .vae import fuse_vae
 
 __all__ = [
     "AvgPool1d",
@@ -37,5 +38,6 @@ __all__ = [
     "convert",
     "disable",
     "enable",
+    "fuse_vae",
     "precompile",
 ]

@@ -1,0 +1,118 @@
+"""`fuse_vae`: Diffusers' own autoencoders, with each block's `forward` replaced. Diffusers is never imported here."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ...problem import dtypes
+from ...runtime.device import describe, interpreting
+from .. import rule
+from ..enabling import convert
+from . import images, videos
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_RELEASES = tuple(f"0.{minor}" for minor in range(35, 44))  # whose blocks compute what ours do
+_FORWARDS: dict[str, Callable[..., Any]] = {
+    "GroupNorm": images.group_norm,
+    "ResnetBlock2D": images.residual,
+    "Upsample2D": images.upsample,
+    "Downsample2D": images.downsample,
+    "Sequential": videos.resample,
+    **dict.fromkeys(("WanResidualBlock", "QwenImageResidualBlock"), videos.residual),
+    **dict.fromkeys(("WanCausalConv3d", "QwenImageCausalConv3d"), videos.causal_conv),
+    **dict.fromkeys(("WanRMS_norm", "QwenImageRMS_norm"), videos.rms_norm),
+}
+_AUTOENCODERS = ("AutoencoderKL", "AutoencoderKLWan", "AutoencoderKLQwenImage")
+
+
+def _say(what: str, reason: str) -> None:
+    warnings.warn(f"convforge does not fuse {what}: {reason}", stacklevel=1)
+
+
+def _is_stock(module: nn.Module) -> bool:
+    """Programs patch Diffusers' classes too, and `functools.wraps` would hide that in `forward.__module__`."""
+    homes = type(module).__module__, getattr(type(module).forward, "__globals__", {}).get("__name__", "")
+    return all(home.startswith(("torch.nn.modules.", "diffusers.models.")) for home in homes)
+
+
+def _is_wrapped(module: nn.Module) -> bool:
+    return "forward" in vars(module) and type(module.forward) is not _Forward
+
+
+def _is_eager(x: Any) -> bool:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+        return False
+    return type(x) is Tensor and x.numel() > 0 and (x.is_cuda or (x.is_cpu and interpreting()))
+
+
+def _obstacle(block: nn.Module, x: Tensor) -> str | None:
+    """Our `forward` calls none of the block's layers, so it would skip whatever has been added to them."""
+    if not _is_stock(block):
+        return "its class has been patched or replaced"
+    for layer in list(block.modules())[1:]:
+        hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks)
+        if any(hooks) or _is_wrapped(layer) or not _is_stock(layer):
+            return "one of its layers has a hook, or has been replaced"
+    autocast = torch.is_autocast_enabled(x.device.type)
+    kinds = (x.dtype, torch.float32) if autocast else (x.dtype,)
+    if not all(type(p) is nn.Parameter and p.dtype in kinds and p.device == x.device for p in block.parameters()):
+        return "its parameters are quantized, offloaded, or of another type than its input"
+    dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
+    try:
+        device = describe(x.device)
+    except ValueError as error:
+        return str(error)
+    return rule.for_convolution(device, dtype, dtypes.resolve_precision(None, x.device) == "tf32", (), 1)
+
+
+class _Forward:
+    """An attribute of the block, so that the block keeps its class, and its copies and pickles stay fused."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self.block = block
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        block, kind = self.block, type(self.block)
+        if args and _is_eager(args[0]) and not rule.switched_off():
+            reason = _obstacle(block, args[0]) or _other_release()
+            if not reason and (y := _FORWARDS[kind.__name__](block, *args, **kwargs)) is not NotImplemented:
+                return y
+            _say(f"a {kind.__name__}", reason or "it is a variant that convforge does not know")
+        return kind.forward(block, *args, **kwargs)
+
+
+def _other_release() -> str | None:
+    version = sys.modules["diffusers"].__version__
+    known = ".".join(version.split(".")[:2]) in _RELEASES and "dev" not in version
+    return None if known else f"it knows Diffusers {_RELEASES[0]} to {_RELEASES[-1]}, and this is {version}"
+
+
+def _contiguous(module: nn.Module, inputs: Any, y: Tensor) -> Tensor:
+    """Our blocks give channels-last results, and the caller may take a `view`."""
+    return y.contiguous()
+
+
+def fuse_vae(vae: Model) -> Model:
+    """`convert` one of Diffusers' autoencoders, and run its blocks as fused, channels-last calls. Returns it.
+
+    Its classes and state dict stay as they are. What it does not know is only converted, with a warning.
+    """
+    convert(vae)
+    stock = any(kind.__name__ in _AUTOENCODERS and kind.__module__.startswith("diffusers.") for kind in type(vae).mro())
+    if reason := _other_release() if stock else f"it knows Diffusers' {', '.join(_AUTOENCODERS)}":
+        _say(f"this {type(vae).__name__}", reason)
+        return vae
+    for half in filter(None, (vae._modules.get("encoder"), vae._modules.get("decoder"))):
+        for block in half.modules():
+            if type(block).__name__ in _FORWARDS and _is_wrapped(block):
+                _say(f"a {type(block).__name__}", "its `forward` has been replaced")
+            elif type(block).__name__ in _FORWARDS:
+                block.forward = _Forward(block)
+        if _contiguous not in half._forward_hooks.values():
+            half.register_forward_hook(_contiguous)
+    return vae
