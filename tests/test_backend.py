@@ -13,6 +13,7 @@ from graphs import folded
 from torch import nn
 
 import convforge as cf
+from convforge.ops.call import Call
 from convforge.sampling.samples import last
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
@@ -148,6 +149,28 @@ def test_strides_are_kept_where_the_graph_reads_them(sliced, fastest):
 
     tensors = [torch.randn(shape, dtype=torch.float64, device=fastest) for shape in ((2, 8, 5, 5), (8, 8, 1, 1))]
     torch.testing.assert_close(torch.compile(fn, backend=cf.nn.backend)(*tensors), fn(*tensors), check_stride=True)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_one_graph_serves_every_size_and_infers_channels_last(training, cpu, monkeypatch):
+    def fn(x, w):
+        y = F.conv2d(F.conv2d(F.conv2d(x.tanh(), w).relu(), w).softmax(1), w)
+        return y, y[:, 1:], y.flatten(1)
+
+    seen, launch = [], Call.launch
+    monkeypatch.setattr(
+        Call, "launch", lambda call, tensors, *more: seen.append(tensors[0]) or launch(call, tensors, *more)
+    )
+    compiled = torch.compile(fn, backend=cf.nn.backend, dynamic=True)
+    w = torch.nn.Parameter(torch.randn(8, 8, 2, 2, dtype=torch.float64), training)
+    for stance, shape in (("default", (3, 8, 9, 11)), ("fail_on_recompile", (5, 8, 13, 10))):
+        x = torch.randn(shape, dtype=torch.float64)
+        with torch.compiler.set_stance(stance):
+            ours, theirs = compiled(x, w), fn(x, w)
+        torch.testing.assert_close(ours, theirs, check_stride=True)
+        assert training or [each.stride(1) for each in seen[-3:]] == [1, 1, 1]
+        if training:
+            torch.testing.assert_close(*(torch.autograd.grad(each[1].square().sum(), w) for each in (ours, theirs)))
 
 
 def test_a_result_has_the_strides_that_pytorch_s_had(cpu):

@@ -1,19 +1,31 @@
 """Run a graph's images channels-last, whatever strides they were traced with."""
 
+from typing import Any
+
 import torch
+from torch._inductor import ir
 from torch._inductor.inductor_prims import force_stride_order
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_free_symbols
+from torch.utils._pytree import tree_leaves
 
-from ...problem.layout import channels_last_order
-from ...problem.strided import dense_strides
 from .nodes import aten, insert, is_opaque, value, viewed
 
 LEAST_CHANNELS = 8  # fewer fill no vector
 
 _READS_STRIDES = ("as_strided", "resize", "view_as_", "view.dtype", "sym_stride", "set_")
+
+# Inductor's own `force_stride_order` takes strides, which with dynamic shapes are not constants.
+_library = torch.library.Library("convforge", "FRAGMENT")
+_library.define("channels_last(Tensor x) -> Tensor")
+_library.impl(
+    "channels_last",
+    lambda x: x.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1),
+    "CompositeExplicitAutograd",
+)
+CHANNELS_LAST = torch.ops.convforge.channels_last.default
 
 
 def _reads_strides(node: Node) -> bool:
@@ -29,15 +41,24 @@ def _views_a_whole_tensor(node: Node) -> bool:
     return is_non_overlapping_and_dense_or_false(tensor) and tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
+def _saves_for_backward(output: Node) -> bool:
+    visible = output.meta["user_visible_output_idxs"]
+    saved = [each for i, each in enumerate(tree_leaves(output.args)) if i not in visible and isinstance(each, Node)]
+    return any(isinstance(value(each), torch.Tensor) and each.op != "placeholder" for each in saved)
+
+
 def free_strides(graph: Graph) -> bool:
     """Make the graph's meaning independent of the strides inside it, if that can be done.
 
     Inductor restores those of a whole graph's outputs. It tells the backward graph only of static ones.
     """
-    if has_free_symbols([each for each in map(value, graph.nodes) if isinstance(each, torch.Tensor | torch.SymInt)]):
+    readers, output = list(filter(_reads_strides, graph.nodes)), graph.output_node()
+    if "user_visible_output_idxs" not in output.meta:
         return False
-    readers = list(filter(_reads_strides, graph.nodes))
-    if "user_visible_output_idxs" not in graph.output_node().meta or not all(map(_views_a_whole_tensor, readers)):
+    values = [each for each in map(value, graph.nodes) if isinstance(each, torch.Tensor | torch.SymInt)]
+    if has_free_symbols(values) and (readers or free_unbacked_symbols(values) or _saves_for_backward(output)):
+        return False
+    if not all(map(_views_a_whole_tensor, readers)):
         return False
     for node in readers:
         if viewed(node).op != "placeholder":
@@ -49,6 +70,11 @@ def write_channels_last(node: Node) -> None:
     """If Inductor computes this factor, have it do so that way, for all of its users."""
     tensor = value(node)
     if not is_opaque(viewed(node)) and tensor.shape[1] >= LEAST_CHANNELS:
-        strides = dense_strides(tensor.shape, channels_last_order(tensor.dim()))
-        arranged = insert(node.next, force_stride_order, node, strides)
+        arranged = insert(node.next, CHANNELS_LAST, node)
         node.replace_all_uses_with(arranged, lambda user: user is not arranged)
+
+
+def lower_channels_last(tensor: Any) -> Any:
+    """The order ranks each axis by its stride."""
+    rank = len(tensor.get_size())
+    return ir.ExternKernel.require_stride_order(tensor, [rank - 1, 0, *range(rank - 2, 0, -1)])

@@ -33,6 +33,7 @@ def register() -> None:
     )
     lowering.add_needs_realized_inputs(FUSED)
     lowering.register_lowering(FUSED, type_promotion_kind=None)(_lower)
+    lowering.register_lowering(arranging.CHANNELS_LAST, type_promotion_kind=None)(arranging.lower_channels_last)
 
 
 def _lower(*args: Any) -> Any:
