@@ -198,6 +198,7 @@ def special_layers(target):
         {"c": 3, "stride": 1},
         {"k": 3, "stride": 1},
         {"c": 3, "taps": 12, "stride": 12, "padding": 0},
+        {"c": 12, "taps": 4, "stride": 4, "padding": 0, "size": 56},
         {"taps": 1, "stride": 1, "padding": 0, "first": True},
         {"taps": 1, "stride": 1, "padding": 0, "c": 36, "k": 36},
     )

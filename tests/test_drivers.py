@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from convforge.cli import layers
 from convforge.kernels import cpu as cpu_family
+from convforge.workloads import layers
 
 SMALL = "-n 2 -c 4 -H 9 -W 8 -k 6"
 TAIL = "2 2 2 3 4 3 3 9 8 2 1 1 1 1 1 1 0"

@@ -125,7 +125,9 @@ def _launch(builder: PlanBuilder, label: str, tiling: NormTiling, args: tuple[Jo
     programs, device = math.prod(each.value for each in args[2].programs), builder.device
     warps = max(tiling.rows * tiling.columns // 8 // device.warp_size, 1)
     constants = map(tl.constexpr, (*loops, device.overlaps_launches))
-    builder.steps.append(Launch(label, normalize, programs, (*args, *constants), {"num_warps": warps}))
+    # Unless it is given a limit, ptxas for sm_120 spills to stay within 64 registers.
+    options = {"num_warps": warps} | ({"maxnreg": 255} if builder.device.arch == 120 else {})
+    builder.steps.append(Launch(label, normalize, programs, (*args, *constants), options))
 
 
 def _merge(builder: PlanBuilder, sets: Sets, partial: Strided, per_set: int) -> None:

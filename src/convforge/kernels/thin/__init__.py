@@ -141,6 +141,8 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     if weight and terms > 2 * _STEP and width < 64:
         rate *= _SPILLS[not (problem.a if _swapped(problem) else problem.b).tensor.contiguous_along(CHANNELS)]
     # 64 pixels make two warps, whose registers hold a wide tile only if it takes one step.
-    order = (64, 128) if width == 128 and terms == _STEP else (128, 64)
+    # In backward weight, mma.sync holds both operands in registers, and with many terms has no room for 128 pixels.
+    crowded = weight and terms > 2 * _STEP and device.backend == "cuda" and not device.hopper
+    order = (64, 128) if crowded or (width == 128 and terms == _STEP) else (128, 64)
     tiles = {f"thin_{pixels}x{width}": (pixels, width) for pixels in order}
     return ranked(_build_weight if weight else _build_taps, problem, tiles, rate)
