@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 
 from convforge import Plan
-from convforge.cases import DEFAULT_LIST, DIRECTIONS, POOL_LIST
+from convforge.cases import DEFAULT_LIST, DIRECTIONS, NORM_LIST, POOL_LIST
 from convforge.cli.selftest import compile_kinds
 from convforge.planning.program import Program, program_for
 from convforge.reading.listing import read_cases
@@ -18,6 +18,7 @@ from convforge.runtime.device import H100
 from convforge.sampling.kinds import KINDS
 from convforge.workloads.epilogues import FUSED, QUANTIZED, Epilogue
 from convforge.workloads.layers import Layer
+from convforge.workloads.norms import Norm
 from convforge.workloads.pools import Pool
 
 
@@ -43,8 +44,10 @@ def _benchmarked() -> Iterator[Plan]:
     listed, formats = read_cases(DEFAULT_LIST), (True, False)
     cases = [*listed, *read_cases(Path(__file__).with_name("held-out.csv"))]
     cases += [replace(case, dtype="fp32") for case in listed]
-    jobs = [Layer(*each, precision="tf32") for each in product(cases, DIRECTIONS, formats)]
-    for job in (*jobs, *(Pool(*each) for each in product(read_cases(POOL_LIST), DIRECTIONS[:2], formats))):
+    jobs: list[Layer | Pool | Norm] = [Layer(*each, precision="tf32") for each in product(cases, DIRECTIONS, formats)]
+    jobs += [Pool(*each) for each in product(read_cases(POOL_LIST), DIRECTIONS[:2], formats)]
+    jobs += [Norm(case, d, last) for case in read_cases(NORM_LIST) for d in case.directions for last in formats]
+    for job in jobs:
         yield job.plan(*job.factors("meta"))
     for case in listed:
         if case.family in ("dense", "pointwise"):

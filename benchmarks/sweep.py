@@ -11,12 +11,12 @@ from precompile import on_h100, precompile
 
 from convforge import Plan, fuse
 from convforge.cases import DEFAULT_LIST, DIRECTIONS
-from convforge.cli import epilogues
 from convforge.kernels.family import Offer
 from convforge.planning.survey import survey
 from convforge.reading.listing import read_cases
 from convforge.runtime.device import H100
 from convforge.runtime.timing import Timed, seconds
+from convforge.workloads import epilogues
 from convforge.workloads.epilogues import Epilogue
 from convforge.workloads.layers import Layer
 

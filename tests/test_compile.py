@@ -52,22 +52,22 @@ def test_portable_and_naive_compile(target, family):
     assert int(offline("variety", target, family)) >= 12
 
 
-@pytest.mark.parametrize("target", ["H100", "MI300X"])
+@pytest.mark.parametrize("target", ["H100", pytest.param("MI300X", marks=pytest.mark.once)])
 def test_every_primitive_compiles(target):
     assert int(offline("primitives", target)) >= 2
 
 
-@pytest.mark.parametrize("target", ["H100", "MI300X"])
+@pytest.mark.parametrize("target", ["H100", pytest.param("MI300X", marks=pytest.mark.once)])
 def test_pooling_compiles(target):
     assert int(offline("pools", target)) >= 20
 
 
-@pytest.mark.parametrize("target", ["H100", "MI300X"])
+@pytest.mark.parametrize("target", ["H100", pytest.param("MI300X", marks=pytest.mark.once)])
 def test_norms_compile(target):
     assert int(offline("norms", target)) >= 12
 
 
-@pytest.mark.parametrize("target", ["H100", "MI300X"])
+@pytest.mark.parametrize("target", ["H100", pytest.param("MI300X", marks=pytest.mark.once)])
 def test_special_layers_choose_and_compile_their_own_families(target):
     assert {"direct", "folded", "patches", "planar", "thin"} <= set(offline("special_layers", target).split())
 
