@@ -55,7 +55,7 @@ def selftest(seed: int, numbers: Sequence[int], device: torch.device, guard: int
     found = describe(device)
     torch.set_num_threads(max(torch.get_num_threads() // shards, 1))
     typer.echo(f"Running {len(numbers):,} cases of seed {seed} on {device_name(device)}.")
-    if found.backend in ("cuda", "hip"):
+    if found.is_gpu:
         typer.echo(f"They use {compile_kinds(seed, numbers, found, shards)} kernels.")
     families: collections.Counter[str] = collections.Counter()
     failed: list[int] = []

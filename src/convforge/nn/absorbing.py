@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from . import functional
+from .eager.translation import per_axis
 
 _PADS = (F.pad, torch._C._nn.pad)
 _INTERPOLATE = inspect.signature(F.interpolate)
@@ -42,11 +43,6 @@ def _just_before(source: Any, user: Node) -> bool:
     return between is user
 
 
-def _per_axis(value: Any, rank: int) -> list[Any]:
-    values = list(value) if isinstance(value, tuple | list) else [value]
-    return values * rank if len(values) == 1 else values
-
-
 def _arguments(conv: Node) -> dict[str, Any]:
     bound = inspect.signature(functional.conv).bind(*conv.args, **conv.kwargs)
     bound.apply_defaults()
@@ -68,7 +64,7 @@ def _zero_padding(pad: Node, rank: int) -> list[tuple[int, int]] | None:
 def _absorb_padding(conv: Node, pad: Node) -> None:
     given = _arguments(conv)
     rank = example_of(given["weight"]).dim() - 2
-    own = _per_axis(0 if given["padding"] == "valid" else given["padding"], rank)
+    own = per_axis(0 if given["padding"] == "valid" else given["padding"], rank)
     if all(type(each) is int for each in own) and (pairs := _zero_padding(pad, rank)):
         padding = tuple((left + each, right + each) for (left, right), each in zip(pairs, own, strict=True))
         source = pad.args[0] if pad.args else pad.kwargs["input"]
@@ -81,9 +77,9 @@ def _absorb_upsampling(conv: Node, upsampling: Node) -> None:
 
     given, how = _arguments(conv), _INTERPOLATE.bind(*upsampling.args, **upsampling.kwargs).arguments
     x, weight = example_of(how["input"]), example_of(given["weight"])
-    window = [_per_axis(given[name], 2) for name in ("stride", "padding", "dilation")]
-    doubles = how.get("mode", "nearest").startswith("nearest") and _per_axis(how.get("scale_factor"), 2) == [2, 2]
-    suits = window == [[1, 1]] * 3 and given["groups"] == 1 and weight.shape[2:] == (3, 3) and x.dim() == 4
+    window = [per_axis(given[name], 2) for name in ("stride", "padding", "dilation")]
+    doubles = how.get("mode", "nearest").startswith("nearest") and per_axis(how.get("scale_factor"), 2) == (2, 2)
+    suits = window == [(1, 1)] * 3 and given["groups"] == 1 and weight.shape[2:] == (3, 3) and x.dim() == 4
     if doubles and suits and elements(x, (0, 2, 3)) >= _LEAST_PIXELS:
         conv.target, conv.args, conv.kwargs = upsampled_conv, (how["input"], given["weight"], given["bias"]), {}
         conv.graph.erase_node(upsampling)

@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_leaves
 
 from .. import __version__
 from ..problem import dtypes
-from ..runtime.device import describe
 from . import functional, rule
 from .absorbing import absorb, example_of, upsampled_conv
 
@@ -52,15 +51,8 @@ def _refusal(node: torch.fx.Node) -> str | None:
     function, more = _SWAPS[node.target]
     given = inspect.signature(function).bind(*node.args, **node.kwargs, **more).arguments
     result = tree_leaves(example_of(node))[0]  # which has autocast's type
-    try:
-        device = describe(result.device)
-    except ValueError as error:
-        return str(error)
-    if "weight" not in given:
-        return rule.for_pool(device, result.dtype)
-    tf32 = dtypes.resolve_precision(None, result.device) == "tf32"
-    weight = [*map(hint, example_of(given["weight"]).shape)]
-    return rule.for_convolution(device, result.dtype, tf32, weight, hint(example_of(given.get("groups", 1))))
+    weight = [*map(hint, example_of(given["weight"]).shape)] if "weight" in given else None
+    return rule.for_call(result.device, result.dtype, weight, hint(example_of(given.get("groups", 1))))
 
 
 def in_order(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:

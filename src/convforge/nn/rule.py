@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from ..problem import dtypes
-from ..runtime.device import Device
+from ..runtime.device import Device, describe
 
 _MAX_PAIRS = 16  # of an input and an output channel, in a group that needs no tensor cores
 
@@ -20,19 +20,19 @@ def switched_off() -> bool:
 
 def for_pool(device: Device, dtype: torch.dtype) -> str | None:
     """Why PyTorch keeps the call, if it does."""
-    if device.backend in ("cuda", "hip") and dtype == torch.float64:
+    if device.is_gpu and dtype == torch.float64:
         return "convforge is not known to win in fp64"
     return None
 
 
 def for_norm(device: Device) -> str | None:
     """Likewise."""
-    return "convforge's norms have not been timed on a GPU" if device.backend in ("cuda", "hip") else None
+    return "convforge's norms have not been timed on a GPU" if device.is_gpu else None
 
 
 def for_convolution(device: Device, dtype: torch.dtype, tf32: bool, weight: Sequence[int], groups: int) -> str | None:
     """Likewise. `weight` is the filter's shape."""
-    if (reason := for_pool(device, dtype)) or device.backend not in ("cuda", "hip"):
+    if (reason := for_pool(device, dtype)) or not device.is_gpu:
         return reason
     if groups > 1 and weight[0] // groups * weight[1] <= _MAX_PAIRS:
         return None
@@ -43,3 +43,14 @@ def for_convolution(device: Device, dtype: torch.dtype, tf32: bool, weight: Sequ
     from ..runtime.compiler import gluon_fault
 
     return gluon_fault(device)
+
+
+def for_call(where: torch.device, dtype: torch.dtype, weight: Sequence[int] | None, groups: int = 1) -> str | None:
+    """Likewise, under PyTorch's present settings. Without a `weight` it is a pool."""
+    try:
+        device = describe(where)
+    except ValueError as error:
+        return str(error)
+    if weight is None:
+        return for_pool(device, dtype)
+    return for_convolution(device, dtype, dtypes.resolve_precision(None, where) == "tf32", weight, groups)

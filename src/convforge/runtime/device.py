@@ -26,6 +26,10 @@ class Device:
     runs_on: int | str | None = None  # the arch of the GPU that stands in for this one, if any does
 
     @property
+    def is_gpu(self) -> bool:
+        return self.backend in ("cuda", "hip")
+
+    @property
     def hopper(self) -> bool:
         return self.backend == "cuda" and self.arch == 90
 

@@ -108,4 +108,4 @@ def _on_host(steps: Sequence[Step]) -> Runner:
 def prepare(steps: Sequence[Step], device: Device) -> Runner:
     """Compile every step, so that a failure comes before the first launch."""
     launches = [step for step in steps if isinstance(step, Launch)]
-    return _on_gpu(launches, device) if device.backend in ("cuda", "hip") else _on_host(steps)
+    return _on_gpu(launches, device) if device.is_gpu else _on_host(steps)

@@ -118,7 +118,7 @@ def _submit(key: Hashable, job: Job, most: int | None) -> None:
 def start(launches: Iterable[Launch], device: Device, most: int | None = None) -> list[Job]:
     """Begin to compile those that no cache holds, on at `most` so many cores. Returns the unfinished jobs."""
     global _pool
-    if device.backend not in ("cuda", "hip"):
+    if not device.is_gpu:
         return []
     distinct = {compiler.identity(launch, device): launch for launch in launches}
     with compiler.lock:

@@ -22,7 +22,7 @@ _PATIENCE = 1.0  # seconds; a slow kernel is timed with fewer calls
 
 def compile_together(plans: Iterable[Plan]) -> None:
     programs = [plan._call.program for plan in plans if plan._call.program]
-    if programs and programs[0].device.backend in ("cuda", "hip"):
+    if programs and programs[0].device.is_gpu:
         from ..runtime.workers import compile_all
 
         compile_all((launch for program in programs for launch in program.launches), programs[0].device)

@@ -87,7 +87,7 @@ def _prepare(route: Route, translation: Translation, device: torch.device) -> No
         raise Declined(translation.refusal)
     calls = [part and (_call(part, translation.unbatched), part.places) for part in translation.parts]
     programs: Any = [each[0].program for each in calls if each]
-    if programs and programs[0].device.backend in ("cuda", "hip"):
+    if programs and programs[0].device.is_gpu:
         from ...runtime import workers
 
         route.jobs = workers.start((launch for each in programs for launch in each.launches), programs[0].device)

@@ -45,9 +45,9 @@ def require_real(*tensors: torch.Tensor | None) -> None:
         raise Declined("a tensor is empty")
 
 
-def per_axis(values: Sequence[int] | int, rank: int) -> tuple[int, ...]:
+def per_axis(values: Any, rank: int) -> tuple[Any, ...]:
     """ATen lets one value stand for every axis."""
-    values = (values,) if isinstance(values, int) else tuple(values)
+    values = tuple(values) if isinstance(values, tuple | list) else (values,)
     return values * rank if len(values) == 1 else values
 
 

@@ -3,18 +3,15 @@
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...problem import dtypes
-from ...runtime.device import describe, interpreting
+from ...runtime.device import interpreting
 from .. import rule
-from ..enabling import convert
+from ..enabling import Model, convert
 from . import images, videos
-
-Model = TypeVar("Model", bound=nn.Module)
 
 _RELEASES = tuple(f"0.{minor}" for minor in range(35, 44))  # whose blocks compute what ours do
 _FORWARDS: dict[str, Callable[..., Any]] = {
@@ -63,11 +60,7 @@ def _obstacle(block: nn.Module, x: Tensor) -> str | None:
     if not all(type(p) is nn.Parameter and p.dtype in kinds and p.device == x.device for p in block.parameters()):
         return "its parameters are quantized, offloaded, or of another type than its input"
     dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
-    try:
-        device = describe(x.device)
-    except ValueError as error:
-        return str(error)
-    return rule.for_convolution(device, dtype, dtypes.resolve_precision(None, x.device) == "tf32", (), 1)
+    return rule.for_call(x.device, dtype, weight=())  # with one group, the shape has no say
 
 
 class _Forward:
