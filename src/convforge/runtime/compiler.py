@@ -47,9 +47,7 @@ _TYPE_NAMES = {
 _TRITON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 RELEASE = ".".join(triton.__version__.split(".")[:2])
 # Where a tile's addresses have no order that it can see, Triton lays its lanes along the columns; 3.6 took the rows.
-# Claiming that the rows run on restores that, in the releases that use the claim only where it is aligned too.
-# Add none without reading its loads: 3.9 derives addresses from the claim, and so would read the wrong elements.
-TAKES_LANE_HINT = RELEASE in ("3.7", "3.8")
+LANES_ALONG_COLUMNS = RELEASE != "3.6"
 
 _compiled: dict[Hashable, CompiledKernel] = {}
 lock = threading.RLock()  # Triton's hashing and code generator keep state on shared functions

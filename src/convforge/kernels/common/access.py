@@ -20,7 +20,7 @@ class View(NamedTuple):
     strides: Any  # None along an axis that is broadcast
     dtype: tl.constexpr  # what the bits mean, which the pointer's type may not say
     wide: tl.constexpr  # offsets need 64 bits
-    lean: tl.constexpr  # whether to draw Triton's lanes along the rows; see `compiler.TAKES_LANE_HINT`
+    turned: tl.constexpr  # whether its tiles move transposed, which lays Triton's lanes along their rows
 
 
 class Hook(NamedTuple):
@@ -115,8 +115,8 @@ def _is_column(shape: Any) -> bool:
 
 
 @triton.constexpr_function
-def _is_row(shape: Any) -> bool:
-    return len(shape) == 2 and shape[0] != 1 and shape[1] == 1
+def _is_tile(shape: Any) -> bool:
+    return len(shape) == 2 and shape[0] != 1 and shape[1] != 1
 
 
 @triton.jit
@@ -130,14 +130,11 @@ def _advance(pointer: tl.tensor, view: View, wide: tl.constexpr, index: tl.tuple
                 columns, column_mask = columns + offset, column_mask & inside[i]
             else:
                 rows, row_mask = rows + offset, row_mask & inside[i]
-    pointer += rows
-    if view.lean and _is_row(pointer.shape):
-        pointer = tl.max_contiguous(pointer, [2, 1])
-    return pointer + columns, row_mask & column_mask
+    return pointer + rows + columns, row_mask & column_mask
 
 
 @triton.jit
-def address(view: View, index: tl.tuple, inside: tl.tuple) -> tl.tuple:
+def _address(view: View, index: tl.tuple, inside: tl.tuple) -> tl.tuple:
     """`index` may be the sum of a pair of indices. Constants in the second become immediate operands."""
     if isinstance(index[0], tl.tensor):
         pointer, mask = _advance(view.pointer, view, view.wide, index, inside)
@@ -156,9 +153,28 @@ def all_inside(inside: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def load(view: View, index: tl.tuple, inside: tl.tuple) -> tl.tensor:
-    pointer, mask = address(view, index, inside)
-    return decode(tl.load(pointer, mask, 0.0), view.dtype)
+def _turn(tile: tl.tensor, like: tl.tensor) -> tl.tensor:
+    return tl.broadcast(tile, like)[0].permute(1, 0)
+
+
+@triton.jit
+def load(view: View, index: tl.tuple, inside: tl.tuple, outside: tl.tensor = 0.0) -> tl.tensor:
+    pointer, mask = _address(view, index, inside)
+    if view.turned and _is_tile(pointer.shape):
+        bits = tl.load(pointer.permute(1, 0), _turn(mask, pointer), outside).permute(1, 0)
+    else:
+        bits = tl.load(pointer, mask, outside)
+    return decode(bits, view.dtype)
+
+
+@triton.jit
+def put(view: View, value: tl.tensor, index: tl.tuple, inside: tl.tuple, offset: tl.tensor = 0) -> None:
+    pointer, mask = _address(view, index, inside)
+    pointer, bits = pointer + offset, encode(value, view.dtype, pointer.dtype.element_ty)
+    if view.turned and _is_tile(pointer.shape):
+        tl.store(pointer.permute(1, 0), _turn(bits, pointer), _turn(mask, pointer))
+    else:
+        tl.store(pointer, bits, mask)
 
 
 @triton.jit
@@ -188,10 +204,7 @@ def read_factor(prologue: Hook, index: tl.tuple, inside: tl.tuple) -> tl.tensor:
 @triton.jit
 def store_plane(target: Target, value: tl.tensor, index: tl.tuple, inside: tl.tuple, PLANE: tl.constexpr = 0) -> None:
     """Store without folding. Only moments have a plane past the first."""
-    pointer, mask = address(target.view, index, inside)
-    if PLANE > 0:
-        pointer += target.planes[PLANE - 1]
-    tl.store(pointer, encode(value, target.view.dtype, pointer.dtype.element_ty), mask)
+    put(target.view, value, index, inside, target.planes[PLANE - 1] if PLANE > 0 else 0)
 
 
 @triton.jit

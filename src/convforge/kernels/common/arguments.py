@@ -12,7 +12,7 @@ from ...problem.conv import Operand
 from ...problem.expression import Fused
 from ...problem.strided import VECTOR_BYTES, Strided
 from ...problem.window import Axis
-from ...runtime.compiler import TAKES_LANE_HINT
+from ...runtime.compiler import LANES_ALONG_COLUMNS
 from ...runtime.device import Device
 from ...runtime.steps import Bits, Integer, Pointer
 from .access import Border, Divisor, Hook, Target, View
@@ -42,10 +42,10 @@ def view(tensor: Strided, device: Device, vector_axis: int | None, broadcast: bo
             return tl.constexpr(1)
         return Integer(value, alignment // tensor.dtype.itemsize, wide)
 
-    lean = TAKES_LANE_HINT and alignment == tensor.dtype.itemsize
+    turned = LANES_ALONG_COLUMNS and alignment == tensor.dtype.itemsize
     pointer = Pointer(tensor.slot, tensor.offset, stored_type(tensor.dtype, device), alignment)
     strides = tuple(stride(axis, value) for axis, value in enumerate(tensor.strides))
-    return View(pointer, strides, *map(tl.constexpr, (TRITON_TYPES[tensor.dtype], wide, lean)))
+    return View(pointer, strides, *map(tl.constexpr, (TRITON_TYPES[tensor.dtype], wide, turned)))
 
 
 def target(
@@ -61,7 +61,7 @@ def unaligned(view: View) -> View:
     """The same view with no promise of alignment."""
     strides = tuple(replace(s, multiple_of=1) if isinstance(s, Integer) else s for s in view.strides)
     pointer = replace(view.pointer, alignment=view.pointer.dtype.itemsize)
-    return view._replace(pointer=pointer, strides=strides, lean=tl.constexpr(TAKES_LANE_HINT))
+    return view._replace(pointer=pointer, strides=strides, turned=tl.constexpr(LANES_ALONG_COLUMNS))
 
 
 def hook(fused: Fused, views: tuple[View | None, ...]) -> Hook:

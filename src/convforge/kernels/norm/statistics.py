@@ -10,8 +10,7 @@ import triton
 import triton.language as tl
 
 from ..common import maths, moments
-from ..common.access import Divisor, View, address, await_inputs, divide, load
-from ..common.formats import encode
+from ..common.access import Divisor, View, await_inputs, divide, load, put
 
 
 class Sets(NamedTuple):
@@ -33,15 +32,9 @@ class Sets(NamedTuple):
 
 
 @triton.jit
-def put(view: View, value: tl.tensor, number: tl.tensor, valid: tl.tensor) -> None:
-    pointer, mask = address(view, (number,), (valid,))
-    tl.store(pointer, encode(value, view.dtype, pointer.dtype.element_ty), mask)
-
-
-@triton.jit
 def put_pair(views: tl.tuple, values: tl.tuple, number: tl.tensor, valid: tl.tensor) -> None:
     for i in tl.static_range(len(views)):
-        put(views[i], values[i], number, valid)
+        put(views[i], values[i], (number,), (valid,))
 
 
 @triton.jit

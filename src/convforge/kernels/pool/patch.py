@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.access import address, all_inside, await_inputs, locate_lanes
+from ..common.access import all_inside, await_inputs, load, locate_lanes
 from .windows import Job, Slide, deliver, join, read, share, spanned, start, window_number
 
 
@@ -119,8 +119,7 @@ def _collect(
     level: tl.constexpr = len(offsets) - 3
     if level == len(walks):
         value = read(job, origin, offsets, inside)
-        pointer, mask = address(job.indices[0].view, (origin, offsets), inside)
-        index = tl.load(pointer, mask)  # where it is masked, so is the value
+        index = load(job.indices[0].view, (origin, offsets), inside, None)  # where it is masked, so is the value
         if job.indices[0].offset is not None:
             index -= window_number(job.indices[0], job.window, origin, offsets)
         grown = ()

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ..common import maths
-from ..common.access import Hook, View, address, all_inside, finish, read_factor
+from ..common.access import Hook, View, all_inside, finish, load, put, read_factor
 
 
 class Slide(NamedTuple):
@@ -61,8 +61,7 @@ class Job(NamedTuple):
 def _tap(job: Job, view: View, place: tl.tuple, inside: tl.tuple) -> tl.tensor:
     # Not for bytes: in a vector load, Triton spreads the sign of a negative integer filler over its neighbours.
     if job.source.function is None and view.pointer.dtype.element_ty == view.dtype and view.dtype.itemsize > 1:
-        pointer, mask = address(view, place, inside)
-        value = tl.load(pointer, mask, job.empty).to(job.accumulator)
+        value = load(view, place, inside, job.empty).to(job.accumulator)
     else:
         value = tl.where(all_inside(inside), read_factor(job.source, place, inside).to(job.accumulator), job.empty)
     return value
@@ -155,8 +154,7 @@ def _store_index(
             index += winner % window[i].filter * numbers.per_tap[i]
             winner //= window[i].filter
         index += winner * numbers.per_tap[0]
-    pointer, mask = address(numbers.view, place, inside)
-    tl.store(pointer, tl.where(touches, index, numbers.no_winner).to(numbers.view.dtype), mask)
+    put(numbers.view, tl.where(touches, index, numbers.no_winner).to(numbers.view.dtype), place, inside)
 
 
 @triton.jit
