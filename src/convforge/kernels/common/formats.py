@@ -63,6 +63,7 @@ def decode(raw: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     elif dtype == tl.float8e5:
         value = (raw.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     else:  # e4m3 is fp16 with a bias smaller by 8 and a single NaN
+        tl.static_assert(dtype == tl.float8e4nv)
         wide = raw.to(tl.uint16)
         bits = tl.where((wide & 0x7F) == 0x7F, 0x7E00, ((wide & 0x80) << 8) | ((wide & 0x7F) << 7))
         value = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
