@@ -137,7 +137,7 @@ def moments():
     """A result that leaves through TMA, and then its moments, as the back end asks for them."""
     script = SerializedFusion(0, (("add.Tensor", torch.float32, ((0,), 1.0), ()),), ((0, None), (1, (0, 2, 3))), (1,))
     first = [torch.empty(shape, dtype=torch.float16, device="meta") for shape in ((4, 64, 12, 12), (64, 64, 1, 1))]
-    for family, factors in (("hopper", (last(4, 64, 12, 12), last(64, 64, 3, 3))), ("swapped", first)):
+    for family, factors in (("hopper_256x128", (last(4, 64, 12, 12), last(128, 64, 3, 3))), ("swapped", first)):
         plan = cf.plan(cf.conv, *factors, epilogue=script, out_dtype=torch.float16)
         compiled(chosen := program(plan, devices.H100, family))
         print(chosen.kernel)

@@ -35,9 +35,7 @@ class Target(NamedTuple):
     view: View
     fold_rows: tl.constexpr
     fold_columns: tl.constexpr
-    # For moments, the offsets from a tile's count to its mean and to its centred squares; else None. They are a tuple
-    # since, beside a bare value, Triton 3.6 forgets the constants above whenever a None comes before the target.
-    planes: Any
+    plane: Any  # for moments, the offset from a tile's count to its mean, and on to its centred squares; else None
 
 
 class Divisor(NamedTuple):
@@ -204,7 +202,7 @@ def read_factor(prologue: Hook, index: tl.tuple, inside: tl.tuple) -> tl.tensor:
 @triton.jit
 def store_plane(target: Target, value: tl.tensor, index: tl.tuple, inside: tl.tuple, PLANE: tl.constexpr = 0) -> None:
     """Store without folding. Only moments have a plane past the first."""
-    put(target.view, value, index, inside, target.planes[PLANE - 1] if PLANE > 0 else 0)
+    put(target.view, value, index, inside, PLANE * target.plane if PLANE > 0 else 0)
 
 
 @triton.jit
@@ -220,7 +218,7 @@ def _fold(target: Target, value: tl.tensor, counted: tl.tensor) -> tl.tensor:
 @triton.jit
 def store(target: Target, value: tl.tensor, index: tl.tuple, inside: tl.tuple, tile: tl.tuple) -> None:
     """`tile` numbers this tile along each axis; it stands in for the coordinates that are folded."""
-    if target.fold_rows or target.fold_columns or target.planes is not None:
+    if target.fold_rows or target.fold_columns or target.plane is not None:
         at, mask, counted = (), (), all_inside(inside)
         for i in tl.static_range(len(index)):
             if target.fold_columns if _is_column(index[i].shape) else target.fold_rows:
@@ -228,7 +226,7 @@ def store(target: Target, value: tl.tensor, index: tl.tuple, inside: tl.tuple, t
             else:
                 at, mask = at + (index[i],), mask + (inside[i],)
         total = _fold(target, value, counted)
-        if target.planes is None:
+        if target.plane is None:
             store_plane(target, total, at, mask)
         else:
             count = _fold(target, tl.where(True, 1.0, value), counted)

@@ -49,12 +49,12 @@ def view(tensor: Strided, device: Device, vector_axis: int | None, broadcast: bo
 
 
 def target(
-    tensor: Strided, device: Device, vector_axis: int | None, folds: Sequence[bool] = (False, False), planes: int = 0
+    tensor: Strided, device: Device, vector_axis: int | None, folds: Sequence[bool] = (False, False), plane: int = 0
 ) -> Target:
     first = view(tensor, device, vector_axis)
     lanes = first.pointer.alignment // tensor.dtype.itemsize
-    offsets = tuple(Integer(i * planes, lanes, wide=True) for i in (1, 2)) if planes else None
-    return Target(first, tl.constexpr(folds[0]), tl.constexpr(folds[1]), offsets)
+    offset = Integer(plane, lanes, wide=True) if plane else None
+    return Target(first, tl.constexpr(folds[0]), tl.constexpr(folds[1]), offset)
 
 
 def unaligned(view: View) -> View:

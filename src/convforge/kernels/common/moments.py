@@ -11,7 +11,7 @@ import triton.language as tl
 from ...problem.strided import Strided
 from ...runtime.steps import Integer, Launch
 from ..family import PlanBuilder, cdiv
-from . import arguments, maths
+from . import arguments
 from .access import View, await_inputs, load
 
 PLANES = 3  # the count, the mean, and the squares about that mean
@@ -21,8 +21,9 @@ PLANES = 3  # the count, the mean, and the squares about that mean
 def absorb(moments: tl.tuple, more: tl.tuple) -> tl.tuple:
     """Chan's update, in each lane."""
     count, mean, squares = moments
-    step, share = more[1] - mean, maths.divide(more[0], tl.maximum(count + more[0], 1.0))
-    return count + more[0], mean + step * share, squares + (more[2] + step * share * step * count)
+    # Only the first share must be exact: the later ones scale a difference of means.
+    step, share = more[1] - mean, tl.where(count == 0, 1.0, more[0] / tl.maximum(count + more[0], 1.0))
+    return count + more[0], mean + step * share, squares + more[2] + step * (share * count) * step
 
 
 @triton.jit

@@ -129,15 +129,15 @@ def routed(
     for result in results:
         tensor = result.tensor
         folds = [_folds(side, result, sizes, tiling.counts) for side in (tiling.rows, tiling.columns)]
-        planes = 0
+        plane = 0
         if result.summed or result.moments:  # regrouping drops axes of length 1
             folded = (*(tiling.rows if folds[0] else ()), *(tiling.columns if folds[1] else ()))
             lengths = [tiling.counts[axis] if axis in folded else size for axis, size in enumerate(sizes)]
             kept = [axis for axis in memory_order(tensor.strides) if axis not in result.summed]
             tensor = _partial(builder, result, lengths, [*result.summed, *kept])
-            planes = math.prod(lengths) * result.moments
+            plane = math.prod(lengths) * result.moments
             pending.append((tensor, math.prod(lengths[axis] for axis in result.summed), kept, result))
-        targets.append(arguments.target(tensor, builder.device, vector_axis, folds, planes))
+        targets.append(arguments.target(tensor, builder.device, vector_axis, folds, plane))
     yield tuple(targets)
     for partial, slices, order, result in pending:
         if (ways := _side_by_side(slices, size := math.prod(result.tensor.sizes), builder.device.processors)) > 1:

@@ -130,18 +130,6 @@ def count_taps(tile: Tile) -> tl.tensor:
 
 
 @triton.jit
-def count_pixels(axes: tl.tuple, tile: Tile) -> tl.tensor:
-    """Of the tile's box, that lie in the result."""
-    pixels = 1
-    for i in tl.static_range(len(axes)):
-        left = tl.maximum(axes[i].length - tile.spans[i].first, 0)
-        if axes[i].phases is not None:
-            left = divide(left + axes[i].phases.value - 1, axes[i].phases)[0]
-        pixels *= tl.minimum(left, 1 << axes[i].log_box)
-    return pixels
-
-
-@triton.jit
 def box_offsets(axes: tl.tuple, rows: tl.tensor) -> tl.tuple:
     """Where each row of a tile lies in its box."""
     offsets = ()

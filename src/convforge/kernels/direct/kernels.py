@@ -111,7 +111,7 @@ def _add_up(values: tl.tuple, counted: tl.tuple) -> tl.tensor:
 def _store_sum(target: Target, values: tl.tuple, counted: tl.tuple, blocks: tl.tuple, live: tl.tensor) -> None:
     """A sum over the patched axes leaves as one value for the patch, and moments as three."""
     sums, inside = (_add_up(values, counted),), [live for _ in blocks]
-    if target.planes is not None:
+    if target.plane is not None:
         count = _add_up([tl.where(True, 1.0, value) for value in values], counted)
         mean = maths.divide(sums[0], tl.maximum(count, 1.0))
         sums = (count, mean, _add_up([(value - mean) * (value - mean) for value in values], counted))

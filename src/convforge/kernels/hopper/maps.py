@@ -13,6 +13,7 @@ from ...problem.strided import VECTOR_BYTES, Strided
 from ...runtime.steps import Pointer, TensorMap
 from ..common.arguments import CHANNELS
 from ..common.boxes import Cover, Limits
+from ..common.planes import PIXELS, is_pointwise
 
 LIMITS = Limits(extent=256, step=8)
 _MAX_STRIDE_BYTES = 2**40
@@ -43,6 +44,13 @@ def reads_image(tensor: Strided) -> bool:
     return _addressable(tensor, CHANNELS) and (side_by_side(tensor) or len(tensor.sizes) < 6)
 
 
+def reads_plane(problem: ConvProblem) -> bool:
+    """Whether a pointwise layer's one image is channels-first. wgmma transposes it, if it has 16 bits."""
+    tensor = unshared(problem.a.tensor)
+    lone = tensor.sizes[:2] == (1, 1) and len(problem.window) == 1 and is_pointwise(problem)
+    return lone and tensor.dtype.itemsize == 2 and not reads_image(tensor) and _addressable(tensor, PIXELS)
+
+
 def writes_image(tensor: Strided) -> bool:
     """A store runs on to the next 16 bytes, so rows must end on them."""
     size = tensor.dtype.itemsize
@@ -62,7 +70,7 @@ def needs_staging(problem: ConvProblem) -> tuple[bool, bool]:
     if problem.direction is Direction.BACKWARD_WEIGHT:
         direct = reads_image(a.tensor), reads_image(b.tensor)
     else:
-        direct = reads_image(unshared(a.tensor)), filter_axis(b.tensor) is not None
+        direct = reads_image(unshared(a.tensor)) or reads_plane(problem), filter_axis(b.tensor) is not None
     return a.prologue is not None or not direct[0], b.prologue is not None or not direct[1]
 
 
@@ -117,6 +125,12 @@ def source(tensor: Strided, cover: Cover, channels: int, tf32: bool = False) -> 
         return plain
     slab = (*plain.block[:-2], plain.block[-2] // cover.halo.box, channels)
     return replace(plain, box=(cover.halo.slabs, *plain.box[1:]), block=slab)
+
+
+def plane(tensor: Strided, pixels: int, channels: int) -> TensorMap:
+    """Copies so many `channels` by `pixels`."""
+    axes = [(tensor.sizes[axis], tensor.strides[axis]) for axis in (CHANNELS, PIXELS)]
+    return _map(tensor, axes, (channels, pixels), (1, 1), False)
 
 
 def filters(tensor: Strided, width: int, depth: int, tf32: bool) -> TensorMap:

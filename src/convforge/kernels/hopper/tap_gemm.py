@@ -12,19 +12,20 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ...runtime.gluon import as_box, sync_warps, tma_load, tma_store, widened
-from ..common import maths, taps
+from ..common import taps
 from ..common.access import Hook, Target, all_inside, evaluate, store, store_plane
 from ..common.formats import encode
 from ..common.terms import repaired
 from . import pipeline, transposing
-from .column_sums import column_sums
+from .column_sums import column_moments, column_sums
 from .pipeline import Config, Ring, Stages
 
 
 class TapJob(NamedTuple):
     items: Any
     schedule: taps.Schedule
-    source: Any  # tensor map [N, spatial..., G * depth] or [N, spatial..., G, depth]
+    source: Any  # tensor map [N, spatial..., G * depth] or [N, spatial..., G, depth], or if `planar` [depth, pixels]
+    planar: Any  # constant
     pitch: Any  # channels between its groups
     filters: Any  # for each of the widths, a tensor map [G, tap, width, depth] or [G, tap, depth, width]
     transposed: Any  # constant: whether it is the second
@@ -89,7 +90,8 @@ def _load_taps(
         slot, full = pipeline.acquire(ring, step, C)
         corner = taps.outermost(corner, job.outermost)
         corner += pipeline.channel_corner(job.source, i, tile.group, job.pitch, channel)
-        tma_load(job.source, corner, full, as_box(ring.a.index(slot * C.slabs), job.source))
+        buffer = as_box(ring.a.index(slot * C.slabs), job.source)
+        tma_load(job.source, (corner[2], corner[1]) if job.planar else corner, full, buffer)
         for j in gl.static_range(C.parts):
             column, own = tile.column * C.n, tap + j * job.run_step
             for piece in gl.static_range(len(C.widths)):
@@ -123,7 +125,11 @@ def _operands(job: TapJob, ring: Ring, slot: gl.tensor, tap: gl.constexpr, C: Co
         b = [matrix.permute((1, 0)) for matrix in b]
     elif ring.a.dtype == gl.float32:
         b = [transposing.second_operand(matrix) for matrix in b]
-    return widened(ring.a, slot, C.slabs, tap * job.shift, [C.m, C.k]), b
+    if job.planar:
+        a = ring.a.index(slot).permute((1, 0))
+    else:
+        a = widened(ring.a, slot, C.slabs, tap * job.shift, [C.m, C.k])
+    return a, b
 
 
 @gluon.jit
@@ -149,15 +155,10 @@ def _begin(job: TapJob, tile: taps.Tile, own: Staging, C: Config) -> None:
 
 @gluon.jit
 def _store_sums(
-    job: TapJob, tile: taps.Tile, target: Target, value: gl.tensor, counted: gl.tensor, numbers: gl.tuple, C: Config
+    job: TapJob, target: Target, value: gl.tensor, counted: gl.tensor, numbers: gl.tuple, C: Config
 ) -> None:
     """Of each column: its sum, or its moments."""
-    rows = (column_sums(value, counted),)
-    if target.planes is not None:
-        count = taps.count_pixels(job.schedule.axes, tile).to(gl.float32)
-        mean = maths.divide(rows[0], gl.maximum(count, 1.0))
-        centred = value - gl.convert_layout(mean, value.type.layout)
-        rows = (gl.broadcast(count, mean)[0], mean, column_sums(centred * centred, counted))
+    rows = (column_sums(value, counted),) if target.plane is None else column_moments(value, counted)
     columns = numbers[2] * C.slice_width + gl.arange(0, C.slice_width, gl.SliceLayout(0, rows[0].type.layout))[None, :]
     inside = (True, True, columns < job.width) + [True for _ in numbers[3:]]
     for i in gl.static_range(len(rows)):
@@ -184,7 +185,7 @@ def _finish_slice(job: TapJob, tile: taps.Tile, value: gl.tensor, i: gl.constexp
             leaving += (whole,)
         elif job.targets[r].fold_rows and not job.targets[r].fold_columns and results[r].dtype == gl.float32:
             counted = all_inside(inside[:2] + inside[3:])
-            _store_sums(job, tile, job.targets[r], gl.broadcast(results[r], value)[0], counted, numbers, C)
+            _store_sums(job, job.targets[r], gl.broadcast(results[r], value)[0], counted, numbers, C)
         else:
             store(job.targets[r], results[r], index, inside, numbers)
 
@@ -219,7 +220,11 @@ def tap_gemm(job: TapJob, C: Config) -> None:
         else:
             buffers = pipeline.matrices(job.outputs[0], job.sets * job.staged, C.m, C.slice_width)
             own += (Staging(buffers, pipeline.barriers(1) if len(job.residuals) > 0 else None),)
-    a, b = pipeline.matrices(job.source, C.ring_slabs, C.slab_rows, C.k), ()
+    if job.planar:
+        a = pipeline.matrices(job.source, C.stages, C.k, C.m)
+    else:
+        a = pipeline.matrices(job.source, C.ring_slabs, C.slab_rows, C.k)
+    b = ()
     for i in gl.static_range(len(C.widths)):
         if job.transposed:
             b += (pipeline.matrices(job.filters[i], C.stages * C.parts, C.k, C.widths[i]),)

@@ -73,6 +73,8 @@ def _launch(builder: PlanBuilder, tiling: TapTiling, blocks: tuple[int, int] | N
     a, b, k, store, cover = problem.a.tensor, problem.b.tensor, tiling.slot.k, tiling.store, tiling.cover
     items, pitches = cover.boxes * tiling.lanes, [sweep.phases for sweep in cover.sweeps]
     apart = not maps.side_by_side(a) or problem.depth * a.dtype.itemsize >= _WIDE_GROUP_BYTES
+    planar = maps.reads_plane(problem)
+    assert not planar or cover.box == (1, tile.m)
     mapped = functools.partial(
         maps.image, cover=cover, steps=pitches, channels=store.slice_width, clipped=stores.ends_inside_a_slice(problem)
     )
@@ -82,7 +84,8 @@ def _launch(builder: PlanBuilder, tiling: TapTiling, blocks: tuple[int, int] | N
         job = TapJob(
             items=items,
             schedule=cover.schedule(problem.groups, tiling.columns, device.processors, apart, tiling.streams_filter),
-            source=maps.source(maps.unshared(a), cover, k, problem.tf32),
+            source=maps.plane(a, tile.m, k) if planar else maps.source(maps.unshared(a), cover, k, problem.tf32),
+            planar=tl.constexpr(planar),
             pitch=problem.depth if a.strides[0] else 0,
             filters=tuple(maps.filters(b, width, k, problem.tf32) for width in tile.widths),
             transposed=tl.constexpr(maps.filter_axis(b) != CHANNELS),
