@@ -54,7 +54,15 @@ def test_unrolled(seed, device):
     run_some_candidate(problem, "unrolled", seed, **hooks(problem, seed) if seed >= 24 and seed % 3 else {})
 
 
-@pytest.mark.parametrize("seed", range(28))
+@pytest.mark.parametrize("seed", range(32))
+def test_banded(seed, device):
+    more = {"channels": (1, 3, 8, 19), "spoilt": seed < 12, "arrangement": "last" if seed % 2 else None}
+    more |= POINTWISE if seed % 4 == 3 else {"groups": (1,)}
+    problem = accepted_by("banded", 4 * seed + 3, device, **more)
+    run_some_candidate(problem, "banded", seed, **hooks(problem, seed) if seed >= 20 else {})
+
+
+@pytest.mark.parametrize("seed", [seed for seed in range(28) if CALLS[seed % 4] != "conv_backward_weight"])
 def test_merged_pixels_keep_nan_to_their_own(seed, device):
     more = {"channels": (3, 10, 19), "arrangement": "last", "spoilt": seed < 8}
     problem = accepted_by("merged", seed, device, **more, **POINTWISE)

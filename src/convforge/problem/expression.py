@@ -38,6 +38,21 @@ class Expression:
         """With input 0 as one more output."""
         return Expression((*self.nodes, Node("input", dtype, detail=0)), (*self.outputs, len(self.nodes)))
 
+    def of_sum(self, count: int, dtype: torch.dtype) -> "Expression":
+        """With the sum of `count` inputs in place of input 0, and the other inputs after those."""
+        nodes = [Node("input", dtype, detail=0)]
+        places: list[int] = []
+        for i in range(1, count):
+            nodes += [Node("input", dtype, detail=i), Node("add", dtype, (2 * i - 2, 2 * i - 1))]
+        total = len(nodes) - 1
+        for node in self.nodes:
+            if node.op != "input":
+                nodes.append(node._replace(args=tuple(places[arg] for arg in node.args)))
+            elif node.detail:
+                nodes.append(node._replace(detail=node.detail + count - 1))
+            places.append(total if (node.op, node.detail) == ("input", 0) else len(nodes) - 1)
+        return Expression(tuple(nodes), tuple(places[output] for output in self.outputs))
+
     def at_zero(self) -> "Expression":
         """With zero in place of input 0, and the other inputs moved up."""
 

@@ -14,13 +14,20 @@ import torch
 from ..kernels.common import elementwise
 from ..kernels.common.arguments import CHANNELS
 from ..kernels.common.staging import copy_into
-from ..kernels.family import PlanBuilder, Refusal
+from ..kernels.cost import PASS_SECONDS
+from ..kernels.family import PlanBuilder, Refusal, cdiv
 from ..problem.conv import ConvProblem, Operand
 from ..problem.geometry import Direction
 from ..problem.strided import VECTOR_BYTES, Strided, dense_strides
 from ..problem.window import Axis, Window
 from ..runtime.device import Device
 from .rewrite import Rewrite, channels_last, finishing, pass_seconds, seen_as, sum_type, summing_into
+
+_LONG_RUN = 8  # elements, from which a pass that moves runs keeps up with memory
+
+
+def _image(problem: ConvProblem) -> Strided:
+    return problem.written[0] if problem.direction is Direction.BACKWARD_DATA else problem.a.tensor
 
 
 def _split(tensor: Strided, window: Window, image: bool) -> Strided:
@@ -37,9 +44,8 @@ class _Folding:
 
     def __init__(self, builder: PlanBuilder, problem: ConvProblem) -> None:
         self.builder, self.window = builder, problem.window
-        image = problem.written[0] if problem.direction is Direction.BACKWARD_DATA else problem.a.tensor
         taps = range(1, 1 + len(self.window))
-        self.order = (*taps, 0) if image.strides[CHANNELS] == 1 else (0, *taps)
+        self.order = (*taps, 0) if _image(problem).strides[CHANNELS] == 1 else (0, *taps)
 
     def scratch(self, dtype: torch.dtype, sizes: Sequence[int], axis: int = CHANNELS) -> tuple[Strided, Strided]:
         """For sizes from `_split`: a tensor with the taps folded into `axis`, and the same memory unfolded."""
@@ -85,4 +91,7 @@ def rewrites(problem: ConvProblem, device: Device) -> list[Rewrite | Refusal]:
     if not all(tiles) or problem.taps == 1 or problem.groups > 1:
         return [Refusal("patches", "it is for windows that tile the image without padding, in one group")]
     moved = 2 * (problem.columns if backward else problem.depth) * problem.taps * problem.dtype.itemsize
-    return [Rewrite("patches_{}", functools.partial(_around, problem=problem), rate=pass_seconds(moved, device))]
+    if _image(problem).strides[CHANNELS] != 1:  # only a window's last taps are then neighbours
+        moved *= cdiv(_LONG_RUN, problem.window[-1].filter)
+    around = functools.partial(_around, problem=problem)
+    return [Rewrite("patches_{}", around, rate=pass_seconds(moved, device), seconds=2 * PASS_SECONDS)]

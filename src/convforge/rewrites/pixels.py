@@ -13,17 +13,15 @@ from dataclasses import replace
 from ..kernels.common.arguments import CHANNELS
 from ..kernels.common.planes import PIXELS, flattened, is_pointwise
 from ..kernels.common.staging import stage
-from ..kernels.common.sums import add_up
 from ..kernels.cost import PASS_SECONDS
 from ..kernels.family import PlanBuilder, Refusal
 from ..problem.conv import ConvProblem, Operand
-from ..problem.expression import ElementwiseProblem
 from ..problem.geometry import Direction
 from ..problem.strided import VECTOR_BYTES, Strided
 from ..problem.window import Axis
 from ..runtime.device import Device
 from . import groups
-from .rewrite import Rewrite, channels_last, seen_as, summing_into
+from .rewrite import Rewrite, channels_last, seen_as
 
 _MAX_WIDTH = 512  # past it, the zeros cost more than a copy with padded rows
 
@@ -47,14 +45,7 @@ def _repeated(builder: PlanBuilder, tensor: Strided) -> Strided:
 @contextmanager
 def _around(builder: PlanBuilder, problem: ConvProblem, n: int) -> Iterator[ConvProblem]:
     view, length = functools.partial(_as_groups, n=n), problem.pixels // n
-    layer = replace(problem, window=(Axis(length, length, 1),), a=problem.a.mapped(view))
-    if problem.direction is Direction.BACKWARD_WEIGHT:
-        partial = builder.scratch(problem.accumulator, (n, *problem.sizes[1:]), order := channels_last(4))
-        with groups.merged(builder, replace(summing_into(layer, partial), b=problem.b.mapped(view)), n) as inner:
-            yield inner
-        add_up(builder, partial, n, order, ElementwiseProblem(problem.sizes, problem.epilogue, problem.results))
-        return
-    layer = seen_as(layer, view)
+    layer = seen_as(replace(problem, window=(Axis(length, length, 1),), a=problem.a.mapped(view)), view)
     epilogue = layer.epilogue.mapped(lambda tensor: _repeated(builder, tensor) if _per_channel(tensor) else tensor)
     shared = problem.b.mapped(lambda tensor: replace(tensor, sizes=(n, *tensor.sizes[1:])))
     with groups.merged(builder, replace(layer, b=shared, epilogue=epilogue), n) as inner:
@@ -62,17 +53,16 @@ def _around(builder: PlanBuilder, problem: ConvProblem, n: int) -> Iterator[Conv
 
 
 def rewrites(given: ConvProblem, device: Device) -> list[Rewrite | Refusal]:
-    problem = flattened(given, batch=True) if is_pointwise(given) and given.groups == 1 else None
-    if problem is None:
-        return [Refusal("merged", "it is for 1x1 filters at stride 1 without padding, in one group")]
-    weight = problem.direction is Direction.BACKWARD_WEIGHT
-    channels = (problem.depth, problem.sizes[1 if weight else CHANNELS])
+    suits = is_pointwise(given) and given.groups == 1 and given.direction is not Direction.BACKWARD_WEIGHT
+    if (problem := flattened(given, batch=True) if suits else None) is None:
+        return [Refusal("merged", "it is for 1x1 filters at stride 1 without padding, in one group, and makes images")]
+    channels = (problem.depth, problem.columns)
     n = VECTOR_BYTES // math.gcd(VECTOR_BYTES, *(count * problem.dtype.itemsize for count in channels))
     if n == 1 or problem.pixels % n or n * max(channels) > _MAX_WIDTH:
         return [Refusal("merged", "it is for a few channels that fill no vector, and pixels that make whole runs")]
-    biases = [] if weight else [tensor for tensor in problem.epilogue.operands if _per_channel(tensor)]
-    rows = [*(problem.factors if weight else problem.a.tensors), *(t for t in problem.images if t not in biases)]
+    biases = [tensor for tensor in problem.epilogue.operands if _per_channel(tensor)]
+    rows = [*problem.a.tensors, *(tensor for tensor in problem.images if tensor not in biases)]
     if not all(groups.adjacent(_as_groups(tensor, n)) for tensor in rows) or any(r.summed for r in problem.results):
         return [Refusal("merged", "it needs channels-last images without gaps, and takes no sums of its results")]
     around = functools.partial(_around, problem=problem, n=n)
-    return [Rewrite("merged_{}", around, 1 / n, seconds=PASS_SECONDS * (1 + weight + len(biases)))]
+    return [Rewrite("merged_{}", around, 1 / n, seconds=PASS_SECONDS * (1 + len(biases)))]

@@ -16,7 +16,7 @@ from ..kernels.family import PlanBuilder, cdiv
 from ..problem.conv import ConvProblem
 from ..problem.expression import ElementwiseProblem
 from ..problem.geometry import Direction
-from ..problem.strided import Strided
+from ..problem.strided import SECTOR_BYTES, Strided
 from ..runtime.device import Device
 from .rewrite import Rewrite, channels_last, pass_seconds, summing_into
 
@@ -44,26 +44,34 @@ def _around(builder: PlanBuilder, problem: ConvProblem, axis: int, count: int) -
     add_up(builder, partial, count, order, ElementwiseProblem(problem.sizes, problem.epilogue, problem.results))
 
 
-def _units(problem: ConvProblem) -> dict[int, int]:
+def _units(problem: ConvProblem, unit_bytes: int) -> dict[int, int]:
     """The axes that can be cut, and into how many pieces: the channels, and those that the filter covers whole."""
-    steps, rest = divmod(problem.depth * problem.dtype.itemsize, _STEP_BYTES)
-    units = {CHANNELS: 1 if rest else steps}
+    count, rest = divmod(problem.depth * problem.dtype.itemsize, unit_bytes)
+    units = {CHANNELS: 1 if rest else count}
     for i, axis in enumerate(problem.window if problem.direction is Direction.FORWARD else ()):
         if (axis.input, axis.span, axis.left, axis.output) == (axis.filter, axis.filter, 0, 1):
             units[3 + i] = axis.filter
     return units
 
 
+def _cut(problem: ConvProblem, most: int) -> tuple[int, int]:
+    """How many slices, and along which axis. Those of whole steps are best, unless they would be far too few."""
+
+    def finest(unit_bytes: int) -> tuple[int, int]:
+        units = _units(problem, unit_bytes).items()
+        return max(((n, axis) for axis, count in units for n in range(1, most + 1) if count % n == 0), default=(1, 0))
+
+    whole = finest(_STEP_BYTES)
+    return whole if 2 * whole[0] > most else max(whole, finest(SECTOR_BYTES))
+
+
 def rewrites(problem: ConvProblem, device: Device) -> list[Rewrite]:
     if problem.direction is Direction.BACKWARD_WEIGHT or problem.groups > 1 or problem.blocks:
         return []
-    pixels, units = math.prod(problem.sizes) // problem.columns, _units(problem)
+    pixels = math.prod(problem.sizes) // problem.columns
     longest = problem.depth * problem.dtype.itemsize * problem.taps * problem.pixels // pixels // _LEAST_BYTES
-    cuts = set()
-    for rows, columns in _TILES:
-        most = min(device.processors // (cdiv(pixels, rows) * cdiv(problem.columns, columns)), longest)
-        even = ((count, axis) for axis in units for count in range(2, most + 1) if units[axis] % count == 0)
-        cuts.add(max(even, default=(1, CHANNELS)))
+    tiles = (cdiv(pixels, rows) * cdiv(problem.columns, columns) for rows, columns in _TILES)
+    cuts = {_cut(problem, min(device.processors // count, longest)) for count in tiles}
     each = pass_seconds(math.prod(problem.sizes) * problem.accumulator.itemsize, device)
     return [
         Rewrite(

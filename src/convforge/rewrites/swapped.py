@@ -24,20 +24,25 @@ from .rewrite import Rewrite, channels_last, seen_as
 _FEW_ROWS, _MANY_ROWS = 64, 256  # of the shortest tile, and of the tallest
 _LINE_BYTES = 128
 _SMALL_FILTER_BYTES = 1 << 19
+_BRIEF_BYTES = 20_000_000  # of a call, up to which one more launch costs more than a slow filter does
 
 
-def _needs_copy(filters: Operand) -> bool:
+def _needs_copy(problem: ConvProblem) -> bool:
     """Every processor reads the filter for each tile. That is slow if its rows share sectors, or end inside a tile."""
-    tensor = filters.tensor
-    lies_well = tensor.contiguous_along(CHANNELS) and tensor.vector_bytes(CHANNELS) == VECTOR_BYTES
+    tensor = problem.b.tensor
+    axes = (CHANNELS, 1) if tensor.dtype.itemsize == 2 else (CHANNELS,)  # wgmma transposes only 16 bits
+    along = next((axis for axis in axes if tensor.contiguous_along(axis)), None)
+    if problem.b.prologue or along is None or tensor.vector_bytes(along) < VECTOR_BYTES:
+        return True
     ragged = tensor.sizes[1] % _FEW_ROWS and tensor.bytes < _SMALL_FILTER_BYTES
-    return bool(filters.prologue or ragged or tensor.strides[1] * tensor.dtype.itemsize % SECTOR_BYTES) or not lies_well
+    splits_sectors = tensor.sizes[along] * tensor.dtype.itemsize % SECTOR_BYTES
+    return bool(ragged or splits_sectors) and problem.bytes > _BRIEF_BYTES
 
 
 @contextmanager
 def _taps(builder: PlanBuilder, problem: ConvProblem) -> Iterator[ConvProblem]:
     filters = problem.b.tensor
-    if _needs_copy(problem.b):
+    if _needs_copy(problem):
         rows = cdiv(problem.columns, _MANY_ROWS) * _MANY_ROWS
         borders = {1: Axis(problem.columns, rows, 1)} if rows > problem.columns else {}
         pitch = _LINE_BYTES // filters.dtype.itemsize
@@ -87,5 +92,5 @@ def rewrites(given: ConvProblem, device: Device) -> list[Rewrite | Refusal]:
     streams = size <= 2 and (weight or rows <= _FEW_ROWS)
     moved = cost.Work(memory=streams * (max(rows, 16) + max(problem.depth, 16)) * size)
     streaming = cost.shared_seconds(moved, cost.STREAMING, device)
-    copying = cost.PASS_SECONDS * (not weight and _needs_copy(problem.b))
-    return [Rewrite("swapped_{}", around, rows / problem.pixels, streaming, copying)]
+    copying = cost.PASS_SECONDS * (not weight and _needs_copy(problem))
+    return [Rewrite("swapped_{}", around, max(rows, _FEW_ROWS) / problem.pixels, streaming, copying)]

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from ..kernels.common import elementwise
 from ..kernels.common.arguments import CHANNELS
-from ..kernels.common.staging import copy_into, repeated_borders
+from ..kernels.common.staging import repeated_borders
 from ..kernels.cost import PASS_SECONDS
 from ..kernels.family import PlanBuilder, Refusal, cdiv
 from ..problem.conv import ConvProblem, Operand
@@ -20,7 +20,17 @@ from ..problem.geometry import Direction
 from ..problem.strided import VECTOR_BYTES, Strided
 from ..problem.window import MAX_LENGTH, Axis
 from ..runtime.device import Device
-from .rewrite import Rewrite, channels_last, finishing, pass_seconds, seen_as, sum_type, summing_into
+from .rewrite import (
+    Rewrite,
+    channels_last,
+    dense_copy,
+    finishing,
+    lies_dense,
+    pass_seconds,
+    seen_as,
+    sum_type,
+    summing_into,
+)
 
 _SHORT_STRIDE = 8  # that TMA can walk
 _FEW_CHANNELS_BYTES = 32
@@ -35,10 +45,6 @@ def _pitch(problem: ConvProblem) -> int:
     return padded if padded < 3 * problem.depth else problem.depth
 
 
-def _lies_unrolled(tensor: Strided, pitch: int) -> bool:
-    return tensor.sizes[CHANNELS] == pitch == tensor.strides[-1] and tensor.contiguous_along(CHANNELS)
-
-
 def _unrolled(tensor: Strided, depth: int, count: int = 1, step: int = 0) -> Strided:
     """`count` rows of `depth` neighbours, `step` apart."""
     sizes = (*tensor.sizes[:CHANNELS], depth, *tensor.sizes[3:-1], count)
@@ -49,19 +55,7 @@ def _copies_image(problem: ConvProblem) -> bool:
     last, image = problem.window[-1], problem.a.tensor
     pads = last.left or last.reach > last.input or repeated_borders(problem.window)
     rows = _unrolled(image, 2).vector_bytes(CHANNELS)
-    return bool(pads or problem.a.prologue) or not _lies_unrolled(image, _pitch(problem)) or rows < VECTOR_BYTES
-
-
-def _dense_copy(builder: PlanBuilder, operand: Operand, pitch: int, borders: dict[int, Axis]) -> Strided:
-    """Channels last, with `pitch` of them, and each line along the last axis starting on a vector."""
-    source = operand.tensor
-    if pitch > source.sizes[CHANNELS]:
-        borders = borders | {CHANNELS: Axis(source.sizes[CHANNELS], pitch, 1)}
-    *outer, length = (borders[i].reach if i in borders else size for i, size in enumerate(source.sizes))
-    unit = VECTOR_BYTES // math.gcd(VECTOR_BYTES, pitch * source.dtype.itemsize)
-    room = builder.scratch(source.dtype, (*outer, cdiv(length, unit) * unit), channels_last(len(source.sizes)))
-    copy_into(builder, operand, copy := replace(room, sizes=(*outer, length)), borders, CHANNELS if pitch > 1 else -1)
-    return copy
+    return bool(pads or problem.a.prologue) or not lies_dense(image, _pitch(problem)) or rows < VECTOR_BYTES
 
 
 @contextmanager
@@ -70,16 +64,16 @@ def _around(builder: PlanBuilder, problem: ConvProblem) -> Iterator[ConvProblem]
     image, pitch, rank = problem.a.tensor, _pitch(problem), len(problem.sizes)
     if _copies_image(problem):
         padding = {rank - 1: last} if last.left or last.reach > last.input else {}
-        image = _dense_copy(builder, problem.a, pitch, repeated_borders(problem.window) | padding)
+        image = dense_copy(builder, problem.a, pitch, repeated_borders(problem.window) | padding)
     depth, window = last.filter * pitch, (*(axis.padded() for axis in outer), Axis(last.output, last.output, 1))
     layer = replace(problem, window=window, a=Operand(_unrolled(image, depth, last.output, last.stride * pitch)))
     view = functools.partial(_unrolled, depth=depth)
     if problem.direction is Direction.FORWARD:
-        as_given = not problem.b.prologue and _lies_unrolled(problem.b.tensor, pitch)
+        as_given = not problem.b.prologue and lies_dense(problem.b.tensor, pitch)
         yield replace(
-            layer, b=Operand(view(problem.b.tensor if as_given else _dense_copy(builder, problem.b, pitch, {})))
+            layer, b=Operand(view(problem.b.tensor if as_given else dense_copy(builder, problem.b, pitch, {})))
         )
-    elif all(_lies_unrolled(tensor, pitch) for tensor in (*problem.written, *problem.epilogue.operands)):
+    elif all(lies_dense(tensor, pitch) for tensor in (*problem.written, *problem.epilogue.operands)):
         yield seen_as(layer, view)
     else:
         total = builder.scratch(sum_type(problem), (*problem.sizes[:2], pitch, *problem.sizes[3:]), channels_last(rank))

@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import triton.language as tl
 
@@ -19,19 +20,19 @@ from ...kernels.common.terms import terms
 from ...kernels.family import PlanBuilder, Refusal, cdiv
 from ...problem import dtypes
 from ...problem.conv import ConvProblem, Operand
-from ...problem.expression import Expression, Fused, Result
 from ...problem.geometry import Direction
 from ...problem.strided import VECTOR_BYTES, memory_order
 from ...problem.window import Axis
 from ...runtime.device import Device
 from ...runtime.steps import Integer, Launch
-from ..rewrite import Rewrite, channels_last, pass_seconds, sum_type
+from ..rewrite import Rewrite, channels_last, in_rows, lies_in_rows, pass_seconds, rows, sum_type, summing_into
 from .kernels import Fold, fold_filter, unfold
 
 _WIDTH = 32  # of the narrowest tile
 _MAX_COLUMNS = 8
 _MAX_STRIDE = 8
 _MAX_FOLDED = 4096  # channels, which only the phases of a long stride come near
+_ROW_BYTES = 128  # that TMA moves at a time
 _LANES = 1024
 
 
@@ -58,13 +59,30 @@ def _fold(axis: Axis, block: int, backward: bool) -> tuple[Axis, Fold]:
     return folded, fold(axis.left + left * axis.stride, 1, -axis.stride)
 
 
+def _row(problem: ConvProblem, stride: int) -> int:
+    """Pixels that the folded layer reads as one: those of its whole `stride`, if they are narrow."""
+    narrow = stride * problem.depth * problem.dtype.itemsize <= _ROW_BYTES
+    return stride if narrow and not problem.a.prologue and lies_in_rows(problem.a.tensor, stride) else 1
+
+
+def _to_whole_rows(axis: Axis, fold: Fold) -> tuple[Axis, Fold]:
+    """With more zeros at both ends of the filter."""
+    wide = in_rows(axis, 1)
+    longer = replace(axis, filter=wide.filter * axis.stride, left=wide.left * axis.stride)
+    return longer, fold._replace(first=fold.first - (longer.left - axis.left) * fold.per_tap)
+
+
 def _before(builder: PlanBuilder, problem: ConvProblem) -> ConvProblem:
     """Adds the pass that makes the folded layer's filter, and returns that layer."""
     device, block, backward = builder.device, _block(problem), problem.direction is Direction.BACKWARD_DATA
-    window, folds = zip(*(_fold(axis, n, backward) for axis, n in zip(problem.window, block, strict=True)), strict=True)
+    axes = [_fold(axis, n, backward) for axis, n in zip(problem.window, block, strict=True)]
+    if (row := _row(problem, axes[-1][0].stride)) > 1:
+        axes[-1] = _to_whole_rows(*axes[-1])
+    window, folds = zip(*axes, strict=True)
     order, columns = channels_last(len(problem.sizes)), cdiv(math.prod(block) * problem.columns, 8) * 8
     sizes = (1, cdiv(columns, _WIDTH) * _WIDTH, problem.depth, *(axis.filter for axis in window))
-    filters = builder.scratch(problem.b.tensor.dtype, sizes, order, VECTOR_BYTES // problem.dtype.itemsize)
+    pitch = 1 if row > 1 else VECTOR_BYTES // problem.dtype.itemsize
+    filters = builder.scratch(problem.b.tensor.dtype, sizes, order, pitch)
     args = (
         arguments.factor_hook(problem.b, device, None),
         arguments.target(filters, device, None),
@@ -81,10 +99,12 @@ def _before(builder: PlanBuilder, problem: ConvProblem) -> ConvProblem:
     # Only a type that keeps NaN shows which sums the zeros spoilt.
     dtype = sum_type(problem) if problem.written[0].dtype in dtypes.HALF else problem.accumulator
     sums = builder.scratch(dtype, sizes, order)
-    unchanged = Fused(Expression.identity(problem.accumulator))
-    return ConvProblem(
-        Direction.FORWARD, window, problem.a, Operand(filters), sizes, unchanged, (Result(sums),), problem.tf32
-    )
+    image = problem.a
+    if row > 1:
+        window = (*window[:-1], in_rows(window[-1], 1))
+        image, filters = Operand(rows(image.tensor, row)), rows(filters, row)
+    layer = summing_into(problem, sums)
+    return replace(layer, direction=Direction.FORWARD, window=window, a=image, b=Operand(filters))
 
 
 def _after(builder: PlanBuilder, problem: ConvProblem, layer: ConvProblem) -> None:
