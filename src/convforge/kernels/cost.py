@@ -11,10 +11,10 @@ _CACHE_BYTES_PER_CYCLE = 64  # from L2 into one processor
 _GATHERS_PER_CYCLE = 32
 
 # What a launch takes beside its work, much the same on any GPU.
-PASS_SECONDS = 1.9e-6  # of a kernel that has next to nothing to do
+PASS_SECONDS = 1.4e-6  # of a kernel that has next to nothing to do
 HOPPER_LAUNCH_SECONDS = 2.1e-6
-HOPPER_REDUCE_SECONDS = 0.5e-6  # its launch overlaps the main kernel's end
-SPLIT_SECONDS = 5.2e-6  # of a split sum's second kernel, and of sums that leave in 32 bits
+HOPPER_REDUCE_SECONDS = 1.6e-6  # its launch overlaps the main kernel's end
+SPLIT_SECONDS = 4.0e-6  # of a split sum's second kernel, and of sums that leave in 32 bits
 
 
 class Work(NamedTuple):

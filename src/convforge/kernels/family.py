@@ -51,6 +51,12 @@ class Offer:
     passes: float = 0  # seconds of the passes around its kernel
 
     @property
+    def route(self) -> tuple[str, str]:
+        """Its family or rewrite, and the family of its kernel."""
+        outer = self.name.partition("_")[0]
+        return outer, self.inner or outer
+
+    @property
     def total_seconds(self) -> float:
         return (self.seconds() if callable(self.seconds) else self.seconds) + self.passes
 

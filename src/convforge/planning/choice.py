@@ -9,25 +9,25 @@ from ..problem import Problem
 from ..problem.conv import ConvProblem
 from ..problem.geometry import Direction
 
+_NEAR = 4  # times the best rate, within which another route may win at some size
+
 
 def _family(name: str) -> str:
     return name.partition("_")[0]
 
 
-def _route(offer: Offer) -> tuple[str, str]:
-    return _family(offer.name), offer.inner
-
-
 def _cheapest(offers: Sequence[Offer]) -> Offer:
-    """The layer alone picks a family and one tile of each size; the image picks among those few.
+    """The layer alone picks a family, and one tile of each size on each route to it; the image picks among those few.
 
     However many image sizes a layer meets, it therefore compiles a handful of kernels.
     """
-    route = _route(min(offers, key=lambda offer: (offer.by_size, offer.rate - offer.fusion_rate)))
-    shortlist: dict[int, Offer] = {}
-    rivals = (offer for offer in offers if _route(offer) == route)
+    best = min(offers, key=lambda offer: (offer.by_size, offer.rate - offer.fusion_rate))
+    near = (offer.route for offer in offers if offer.route[1] == "hopper" and offer.rate < _NEAR * best.rate)
+    routes = {best.route, *(near if best.route[1] == "hopper" else ())}  # only that family estimates small sizes well
+    shortlist: dict[object, Offer] = {}
+    rivals = (offer for offer in offers if offer.route in routes)
     for offer in sorted(rivals, key=lambda offer: offer.total_seconds if offer.by_size else offer.rate):
-        shortlist.setdefault(-1 if offer.by_size else offer.size_class, offer)
+        shortlist.setdefault(None if offer.by_size else (offer.route, offer.size_class), offer)
     return min(shortlist.values(), key=lambda offer: offer.total_seconds)
 
 
@@ -36,7 +36,7 @@ def preferences(replies: Sequence[Offer | Refusal]) -> Iterator[Offer]:
     offers = [reply for reply in replies if isinstance(reply, Offer)]
     while offers:
         yield (best := _cheapest(offers))
-        offers = [offer for offer in offers if _route(offer) != _route(best)]
+        offers = [offer for offer in offers if offer.route != best.route]
 
 
 def cut_as_named(problem: Problem, kernel: str | None) -> tuple[Problem, str | None]:

@@ -102,7 +102,8 @@ def with_passes(
     moved += 0 if weight else sum(map(scattered, problem.results)) * problem.columns * (strides if spreads else 1)
     work = cost.Work(memory=2 * problem.groups * moved * problem.dtype.itemsize)
     rate = cost.shared_seconds(work, cost.STREAMING, device)
-    seconds = rate * problem.pixels
+    launches = a + (b and weight) + (not weight and any(map(scattered, problem.results)))
+    seconds = rate * problem.pixels + launches * cost.PASS_SECONDS
     return [
         replace(each, passes=each.passes + seconds, rate=each.rate + rate) if rate and isinstance(each, Offer) else each
         for each in replies

@@ -50,18 +50,25 @@ def _channels_first(problem: ConvProblem) -> list[tuple[int, int, int]]:
     return [(16, 0, 1), (0, 8, 1)] if plane[0].filter <= 16 else [(0, 8, 1), (16, 0, 1)]
 
 
+def _brief(problem: ConvProblem) -> list[tuple[int, int, int]]:
+    """Many lanes with little for each, where the usual patch would leave most processors idle."""
+    if len(problem.window) != 2 or problem.a.tensor.strides[plan.GROUPS] != 1 or not plan.is_brief(problem):
+        return []
+    if problem.direction is Direction.BACKWARD_WEIGHT:
+        return [(0, 4, 2) if problem.taps > 9 else (2, 2, 2)]
+    return [(2, 2, 1)] * (problem.taps > 9)
+
+
 def _tiles(problem: ConvProblem) -> list[TileConfig]:
     """The likely best first."""
-    return [
-        _tile(problem, *each)
-        for each in (_channels_last if plan.groups_innermost(problem) else _channels_first)(problem)
-    ]
+    usual = _channels_last(problem) if plan.groups_innermost(problem) else _channels_first(problem)
+    return [_tile(problem, *each) for each in _brief(problem) + usual]
 
 
 def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     weight = problem.direction is Direction.BACKWARD_WEIGHT
     pairs = problem.depth * problem.sizes[1 if weight else 2]
-    if pairs > _MAX_PAIRS or problem.groups == 1:
+    if pairs > (_MAX_PAIRS if problem.groups > 1 else not weight):
         return [Refusal("direct", f"it is for many groups, each with at most {_MAX_PAIRS} pairs of channels")]
     if any(axis.stride > _MAX_STRIDE for axis in problem.window):
         return [Refusal("direct", f"it unrolls strides of at most {_MAX_STRIDE}")]

@@ -27,7 +27,7 @@ GROUPS = 0
 _LANES = 128
 _LINE_BYTES = 128
 _LIGHT_PRODUCTS = 72  # up to which a lane fits half of those registers
-_BRIEF_FLOPS = 2e7  # up to which gathering a small filter costs less than one more launch
+_BRIEF_FLOPS = 2e7  # up to which latency sets the time, and gathering a filter costs less than one more launch
 _REGISTERS, _RESIDENT_LANES = 1 << 16, 512  # of a processor
 
 
@@ -48,14 +48,19 @@ def groups_innermost(problem: ConvProblem) -> bool:
     return 0 < strides[GROUPS] < min((stride for stride in strides[3:] if stride), default=math.inf)
 
 
-def _prepared(builder: PlanBuilder, problem: ConvProblem) -> ConvProblem:
+def is_brief(problem: ConvProblem) -> bool:
+    return problem.flops <= _BRIEF_FLOPS
+
+
+def _prepared(builder: PlanBuilder, problem: ConvProblem, vector: int) -> ConvProblem:
     """A pass of its own for what the kernel would redo at every tap, and for filters that must load as vectors."""
     last, spatial = groups_innermost(problem), range(3, len(problem.sizes))
     order = (1, *spatial, 2, GROUPS) if last else (1, GROUPS, 2, *spatial)
     a, b, window = problem.a, problem.b, problem.window
     if repeats_input(problem) or (a.prologue and problem.taps > 2):
         a, window = stage(builder, a, order, window), tuple(axis.padded() for axis in window)
-    gathered = last and b.tensor.strides[GROUPS] != 1 and (problem.flops > _BRIEF_FLOPS or problem.taps > 9)
+    slow = not is_brief(problem) or (problem.taps > 9 and vector > 1)
+    gathered = last and b.tensor.strides[GROUPS] != 1 and slow
     if problem.direction is not Direction.BACKWARD_WEIGHT and (b.prologue or gathered):
         b = stage(builder, b, order)
     return replace(problem, a=a, b=b, window=window)
@@ -131,7 +136,7 @@ def _rebased(problem: ConvProblem, tile: TileConfig) -> TileConfig:
 
 
 def build_taps(builder: PlanBuilder, problem: ConvProblem, tile: TileConfig) -> None:
-    last, problem = groups_innermost(problem), _prepared(builder, problem)
+    last, problem = groups_innermost(problem), _prepared(builder, problem, tile.vector)
     tile = _rebased(problem, tile)
     blocks = [walk.blocks(length) for walk, length in zip(tile.walks, problem.sizes[3:], strict=True)]
     outer, *inner = _spatial_order(problem, 4)
@@ -155,7 +160,7 @@ def patches(problem: ConvProblem, tile: TileConfig) -> list[int]:
 
 
 def build_weight(builder: PlanBuilder, problem: ConvProblem, tile: TileConfig) -> None:
-    last, problem = groups_innermost(problem), _prepared(builder, problem)
+    last, problem = groups_innermost(problem), _prepared(builder, problem, tile.vector)
     tile = _rebased(problem, tile)
     counts, own = patches(problem, tile), (*problem.sizes[1:3], *(walk.chunks for walk in tile.walks))
     wanted = (

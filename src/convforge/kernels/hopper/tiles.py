@@ -101,7 +101,7 @@ WEIGHT_TILES = (
     _joint(128, 128, size_class=1),
     _pingpong(128, 128, size_class=1),
     _joint(128, 64, size_class=2),
-    _single(64, 64, size_class=2),
+    _single(64, 64, size_class=6),
     # Their width is that of a run of taps.
     replace(_single(64, size_class=4), halo=True),
     replace(_joint(128, size_class=4), halo=True),

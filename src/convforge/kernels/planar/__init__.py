@@ -20,6 +20,7 @@ from .kernels import planar_taps, planar_weight
 _LEAST_VECTOR = 8  # bytes; planes that start on fewer are read an element at a time
 _NARROW_LOADS = 0.65  # of the tensor cores' speed, with less than a whole vector
 _LEAST_SLICE = 256  # pixels
+_LONG_SUM = 512
 
 
 def _launch(
@@ -122,5 +123,7 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     tiles = _tiles(flat, device, vector < _LEAST_VECTOR)
     if _is_small(flat, tiles[0], device):
         tiles.sort(key=math.prod)
+        if not weight and problem.depth >= _LONG_SUM and device.hopper:  # few programs, which wait for every step
+            tiles.insert(0, (*tiles[0][:2], 2 * tiles[0][2]))
     named = {f"planar_{'x'.join(map(str, tile))}": tile for tile in tiles}
     return ranked(_build_weight if weight else _build_taps, flat, named, rate)
