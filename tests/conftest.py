@@ -79,7 +79,7 @@ def fastest(request):
 @pytest.fixture
 def where(fastest, monkeypatch):
     """The same for `enable`, which there takes even fp64, so that results can be compared closely."""
-    for kind in ("convolution", "pool", "norm"):
+    for kind in ("convolution", "pool", "norm", "kernel"):
         monkeypatch.setattr(rule, f"for_{kind}", lambda *args: None)
     monkeypatch.setattr(routes, "_routes", {})
     return fastest

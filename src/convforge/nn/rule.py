@@ -45,6 +45,11 @@ def for_convolution(device: Device, dtype: torch.dtype, tf32: bool, weight: Sequ
     return gluon_fault(device)
 
 
+def for_kernel(device: Device, kernel: str) -> str | None:
+    """Likewise, once it is planned."""
+    return "convforge has only its naive kernel for it" if device.is_gpu and kernel == "naive" else None
+
+
 def for_call(where: torch.device, dtype: torch.dtype, weight: Sequence[int] | None, groups: int = 1) -> str | None:
     """Likewise, under PyTorch's present settings. Without a `weight` it is a pool."""
     try:

@@ -14,6 +14,7 @@ from ...ops.describer import Gathered
 from ...problem import dtypes
 from ...problem.strided import VECTOR_BYTES
 from ...runtime.device import interpreting
+from .. import rule
 from ..usage import Outcome
 from . import convolutions, norms, pools
 from .translation import Declined, Part, Translation
@@ -73,8 +74,8 @@ def _call(part: Part, unbatched: bool) -> Call:
     tensors = [*own, *(epilogue.operands if epilogue else ())]
     gathered = Gathered(tensors, [*[len(own)] * (len(prologues) + 1), len(tensors)], ())
     call, _ = describe(part.request, gathered, None, Kept())
-    if call.program and call.program.kernel == "naive" and call.program.device.backend != "interpreter":
-        raise Declined("only the naive kernel can run it")
+    if call.program and (reason := rule.for_kernel(call.program.device, call.program.kernel)):
+        raise Declined(reason)
     if unbatched:
         call = replace(call, outputs=tuple(Output(shape[1:], strides[1:], t) for shape, strides, t in call.outputs))
     return call
