@@ -114,9 +114,7 @@ def rehearsal(*given: Any) -> Iterator[Callable[[], list[torch.Tensor]]]:
         undo.enter_context(torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []))
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
-        undo.callback(torch._C._set_cudnn_benchmark, torch._C._get_cudnn_benchmark())
         undo.callback(torch.clear_autocast_cache)  # its casts are part of this run's graph
-        torch._C._set_cudnn_benchmark(False)  # a search would take longer than the compile
         journal = _Journal(undo)
         for each in given:
             if isinstance(each, torch.nn.Module | torch.optim.Optimizer):
