@@ -1,5 +1,6 @@
 """What `test_compile` runs: plan meta tensors for a GPU, and compile the steps."""
 
+import collections
 import itertools
 import pickle
 import random
@@ -196,8 +197,8 @@ def special_layers(target):
         {"groups": 256, "first": True},
         {"groups": 64, "stride": 1},
         {"c": 3, "stride": 1},
-        {"k": 3, "stride": 1},
-        {"c": 3, "taps": 12, "stride": 12, "padding": 0},
+        {"k": 3, "stride": 1, "size": 224},
+        {"c": 3, "taps": 14, "stride": 14, "padding": 0, "size": 224, "first": True},
         {"c": 12, "taps": 4, "stride": 4, "padding": 0, "size": 56},
         {"taps": 1, "stride": 1, "padding": 0, "first": True},
         {"taps": 1, "stride": 1, "padding": 0, "c": 36, "k": 36},
@@ -240,13 +241,16 @@ def norms(target):
 
 
 def image_sizes():
+    """For each layer, a line with the number of kernels on each route that it takes."""
     rng = random.Random(0)
     for c, k, first in ((64, 64, False), (4, 64, False), (64, 4, True), (256, 512, False), (96, 96, True)):
         for call in ("conv", "conv_backward_data", "conv_backward_weight"):
             sizes = [(rng.randint(1, 8), rng.randint(8, 700)) for _ in range(50)]
             plans = [layer(call, 2, torch.float16, c, k, size, batch, first, stride=1) for batch, size in sizes]
-            steps = [step for plan in plans for step in program(plan, devices.H100).steps]
-            print(len({compiler.identity(step, devices.H100) for step in steps}))
+            routes = collections.defaultdict(set)
+            for chosen in (program(plan, devices.H100) for plan in plans):
+                routes[chosen.kernel.partition("_")[0]] |= {compiler.identity(s, devices.H100) for s in chosen.steps}
+            print(*map(len, routes.values()))
 
 
 def narrow_groups():

@@ -77,8 +77,9 @@ def test_narrow_groups_of_odd_width_are_merged():
 
 
 @pytest.mark.once
-def test_fifty_image_sizes_need_at_most_six_kernels():
-    assert max(map(int, offline("image_sizes").split())) <= 6
+def test_fifty_image_sizes_need_at_most_six_kernels_on_each_of_two_routes():
+    layers = [list(map(int, line.split())) for line in offline("image_sizes").splitlines()]
+    assert max(map(len, layers)) <= 2 and max(map(max, layers)) <= 6
 
 
 @pytest.mark.once

@@ -17,7 +17,7 @@ from .kernels import Fold, thin_taps, thin_weight
 
 _MAX_DEPTH = 7
 _MAX_TERMS = 512
-_MAX_ACCUMULATORS = 64 * 160  # in backward weight, where one program holds every term. mma.sync leaves room for fewer
+_MAX_ACCUMULATORS = 64 * 160  # in backward weight, where one program holds every term
 _STEP = 32  # terms
 _MAX_UNROLL = 6
 # Where groups lie side by side, no two pixels share a sector. That costs more than this, but it slows the portable
@@ -114,6 +114,13 @@ def _build_weight(builder: PlanBuilder, problem: ConvProblem, name: str, tile: t
         _launch(builder, problem, name, thin_weight, slices * problem.groups * rows, pixels // 32, *args)
 
 
+def _most_accumulators(device: Device) -> int:
+    """That spill no register. mma.sync holds both operands in registers too, and Blackwell's code needs the most."""
+    if device.hopper or device.warp_size > 32:
+        return _MAX_ACCUMULATORS
+    return _MAX_ACCUMULATORS // (4 if device.is_rdna or (device.backend == "cuda" and int(device.arch) >= 100) else 2)
+
+
 def _fault(problem: ConvProblem) -> str | None:
     fold, backward = _fold(problem), problem.direction is Direction.BACKWARD_DATA or _swapped(problem)
     if fold.depth > _MAX_DEPTH or fold.terms > _MAX_TERMS:
@@ -130,8 +137,7 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
         return [Refusal("thin", "without tensor cores, its tiles spill registers")]
     terms, width = cdiv(_fold(problem).terms, _STEP) * _STEP, min(max(next_power_of_2(_width(problem)), 16), 128)
     weight, wide_type = problem.direction is Direction.BACKWARD_WEIGHT, problem.dtype.itemsize > 2
-    most = _MAX_ACCUMULATORS // (1 if device.hopper or device.warp_size > 32 else 4 if device.is_rdna else 2)
-    while width > 16 and ((weight and width * terms > most) or (wide_type and width > 64)):
+    while width > 16 and ((weight and width * terms > _most_accumulators(device)) or (wide_type and width > 64)):
         width //= 2
     work = cost.Work(gathered=problem.groups * cdiv(_width(problem), width) * (terms + width))
     rate = cost.shared_seconds(work, cost.THIN, device)
