@@ -26,11 +26,13 @@ import convforge as cf
 from convforge.cases import DIRECTIONS, NORMS, unwindowed
 from convforge.fusion.script import SerializedFusion
 from convforge.kernels import switched_off, usable
+from convforge.kernels.family import Offer
 from convforge.nn.eager import pools as eager_pools
 from convforge.nn.eager import routes
 from convforge.ops import describer
 from convforge.ops.lookup import look_up
 from convforge.planning.program import program_for
+from convforge.planning.survey import survey
 from convforge.runtime import compiler, cuda, launchers, shipping, workers
 from convforge.runtime import device as devices
 from convforge.sampling.convolutions import CALLS
@@ -251,6 +253,34 @@ def image_sizes():
             for chosen in (program(plan, devices.H100) for plan in plans):
                 routes[chosen.kernel.partition("_")[0]] |= {compiler.identity(s, devices.H100) for s in chosen.steps}
             print(*map(len, routes.values()))
+
+
+def sizes_in_any_order():
+    """Hopper's rates are kept for each layer. Prints the plans that differ from those made with none kept."""
+    from convforge.kernels.hopper import tap_plan
+
+    def summary(problem):
+        offers = [offer for offer in survey(problem, devices.H100) if isinstance(offer, Offer)]
+        return [(offer.name, offer.rate, offer.size_class, offer.total_seconds) for offer in offers]
+
+    rng = random.Random(0)
+    for _ in range(40):
+        groups, first, taps = rng.choice((1, 1, 4)), rng.random() < 0.5, rng.choice((1, 3))
+        c, k = (groups * rng.choice((3, 8, 20, 64, 96, 512)) for _ in "ck")
+        kind = (
+            rng.choice(("conv", "conv_backward_data")),
+            rng.randint(1, 3),
+            rng.choice((torch.half, torch.float)),
+            c,
+            k,
+        )
+        options = {"groups": groups, "stride": rng.choice((1, 1, 2)), "padding": taps // 2}
+        sizes = [(rng.choice((1, 2, 7, 16, 30, 64)), rng.choice((1, 2, 32))) for _ in range(5)]
+        problems = [layer(*kind, *size, first, taps, **options)._call.problem for size in sizes]
+        for problem, kept in [(each, summary(each)) for each in problems]:
+            tap_plan._fits.cache_clear()
+            if summary(problem) != kept:
+                print(problem)
 
 
 def narrow_groups():

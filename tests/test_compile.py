@@ -83,6 +83,11 @@ def test_fifty_image_sizes_need_at_most_six_kernels_on_each_of_two_routes():
 
 
 @pytest.mark.once
+def test_a_plan_does_not_depend_on_the_sizes_that_came_before():
+    assert offline("sizes_in_any_order") == ""
+
+
+@pytest.mark.once
 def test_workspace_stays_under_the_size_of_the_tensors_plus_64_mb():
     assert int(offline("workspaces")) < 64e6
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -32,8 +33,7 @@ class PlanBuilder:
         return tensor
 
 
-@dataclass(frozen=True)
-class Offer:
+class Offer(NamedTuple):
     """One way to run a problem.
 
     `rate` depends on the layer alone, never on batch or image size. Planning uses it to keep one

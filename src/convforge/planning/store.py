@@ -77,7 +77,7 @@ def _ignore(fault: str) -> None:
 
 def winner(problem: Problem, device: Device, offered: Collection[str]) -> str | None:
     """The stored choice, if there is a sound one."""
-    if not isinstance(problem, ConvProblem | PoolProblem):
+    if not isinstance(problem, ConvProblem | PoolProblem) or not os.path.isdir(shelf(device)):
         return None
     path = _path(described := _described(problem), device)
     try:

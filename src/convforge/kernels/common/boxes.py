@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from dataclasses import dataclass
 
 from ...problem.conv import ConvProblem
@@ -13,6 +14,7 @@ from .arguments import CHANNELS, divisor
 from .sums import Tiling
 from .taps import Schedule, TapAxis
 
+_MAX_BOX = 1024  # pixels
 _SAMPLED_TAPS = 64  # of a longer filter, this many stand for the rest in the estimate
 
 
@@ -166,6 +168,13 @@ class Cover:
         return Tiling((1, *range(3, 3 + len(spatial))), (CHANNELS,), (groups, images, columns, *spatial))
 
 
+@functools.lru_cache(maxsize=1024)  # the tiles of a layer share it, and so do the layers of a stage
+def _extents(sweep: Sweep, limits: Limits | None) -> dict[int, tuple[float, int]]:
+    """The extents that a box may have along a sweep, each with its visits and its boxes."""
+    allowed = (1 << n for n in range(_MAX_BOX.bit_length()) if n == 0 or limits is None or limits.allow(sweep, 1 << n))
+    return {box: (sweep.visits(box), sweep.boxes(box) * sweep.phases) for box in allowed}
+
+
 @functools.lru_cache(maxsize=256)
 def _best(
     sweeps: tuple[Sweep, ...],
@@ -176,29 +185,27 @@ def _best(
     per_image: bool,
     halo: Halo | None = None,
 ) -> Cover:
-    options = []
-    for i, sweep in enumerate(sweeps):
-        sizes = [1 << n for n in range(pixels.bit_length()) if n == 0 or limits is None or limits.allow(sweep, 1 << n)]
-        sizes = [halo.box] if halo and i == halo.axis else sizes
-        options.append({box: (sweep.visits(box), sweep.boxes(box) * sweep.phases) for box in sizes})
+    batch, *spatial = [_extents(sweep, limits) for sweep in sweeps]
+    shapes: list[tuple[tuple[int, ...], int, float, int]] = [((), pixels, 1, 1)]  # with the images that fill each
+    for axis, extents in enumerate(spatial, 1):
+        shapes = [
+            ((*inner, box), images // box, visits * more_visits, boxes * more_boxes)
+            for inner, images, visits, boxes in shapes
+            for box, (more_visits, more_boxes) in extents.items()
+            if box <= images and (halo is None or axis != halo.axis or box == halo.box)
+        ]
     taps = math.prod(sweep.taps / sweep.phases for sweep in sweeps)
 
-    best: tuple[float, Cover] | None = None
-    for inner in itertools.product(*options[1:]):
-        if (images := pixels // math.prod(inner)) == 0:
-            continue
-        box = (images, *inner)
-        visits, boxes = (math.prod(option[size][i] for option, size in zip(options, box, strict=True)) for i in (0, 1))
-        cost: float = visits + boxes / 2 if skips else boxes * (taps + 0.5)  # a tile's store costs about half a tap
-        cost *= 1 + max(line / box[-1] - 1, 0) / 16
+    def priced(inner: tuple[int, ...], images: int, visits: float, boxes: int) -> tuple[float, tuple[int, ...], float]:
+        visits, boxes = visits * batch[images][0], boxes * batch[images][1]
+        cost = visits + boxes / 2 if skips else boxes * (taps + 0.5)  # a tile's store costs about half a tap
+        cost *= 1 + max(line / inner[-1] - 1, 0) / 16
         # Among near equals, prefer pixels that are neighbours in memory.
-        cost *= 1 + 0.002 * math.log2(images) + 0.002 * math.log2(pixels / box[-1])
-        if per_image and images > 1:
-            cost *= 4
-        if best is None or cost < best[0]:
-            best = cost, Cover(sweeps, box, visits if skips else boxes * taps, halo)
-    assert best is not None
-    return best[1]
+        cost *= 1 + 0.002 * math.log2(images) + 0.002 * math.log2(pixels / inner[-1])
+        return cost * (4 if per_image and images > 1 else 1), (images, *inner), visits if skips else boxes * taps
+
+    _, box, visits = min(itertools.starmap(priced, shapes), key=operator.itemgetter(0))
+    return Cover(sweeps, box, visits, halo)
 
 
 def row_cover(sweeps: tuple[Sweep, ...], pixels: int) -> Cover:

@@ -105,6 +105,6 @@ def with_passes(
     launches = a + (b and weight) + (not weight and any(map(scattered, problem.results)))
     seconds = rate * problem.pixels + launches * cost.PASS_SECONDS
     return [
-        replace(each, passes=each.passes + seconds, rate=each.rate + rate) if rate and isinstance(each, Offer) else each
+        each._replace(passes=each.passes + seconds, rate=each.rate + rate) if rate and isinstance(each, Offer) else each
         for each in replies
     ]

@@ -1,7 +1,5 @@
 """The Hopper family: Gluon kernels on TMA, wgmma and warp specialisation."""
 
-from dataclasses import replace
-
 import torch
 
 from ...problem.conv import ConvProblem
@@ -42,7 +40,7 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     if problem.direction is Direction.BACKWARD_WEIGHT:
         replies = [weight_plan.offer(problem, device, tile) for tile in tiles.WEIGHT_TILES]
     else:
-        replies = [tap_plan.offer(problem, device, tile) for tile in tiles.TAP_TILES]
+        replies = tap_plan.offers(problem, device)
     if problem.direction is not Direction.BACKWARD_DATA and problem.window[-1].stride > LIMITS.step:
-        replies = [replace(r, rate=r.rate / _FILLED) if isinstance(r, Offer) else r for r in replies]
+        replies = [r._replace(rate=r.rate / _FILLED) if isinstance(r, Offer) else r for r in replies]
     return with_passes(replies, problem, device, *needs_staging(problem))

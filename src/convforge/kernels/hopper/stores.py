@@ -62,11 +62,16 @@ def plan_store(problem: ConvProblem, tile: TileConfig, spare_bytes: int) -> Stor
     )
 
 
+def has_ragged_lines(problem: ConvProblem) -> bool:
+    """Whether the result's last axis is short, and ends inside a sector."""
+    line = problem.sizes[-1] * problem.written[0].dtype.itemsize
+    return line % SECTOR_BYTES != 0 and line < _LONG_LINE_BYTES
+
+
 def detours(problem: ConvProblem, tile: TileConfig, halo: Halo | None) -> bool:
     """Scattered stores hide behind a long sum, unless their addresses would spill or they fill few of their sectors."""
     interleaved = problem.direction is Direction.BACKWARD_DATA and problem.window[-1].stride > 1
     apart = halo is not None and halo.axis == len(problem.window)  # the last axis then lies outermost in a tile
-    line = problem.sizes[-1] * problem.written[0].dtype.itemsize
-    ragged = line % SECTOR_BYTES != 0 and line < _LONG_LINE_BYTES and tile.consumers == 1 and tile.m > 64
+    ragged = has_ragged_lines(problem) and tile.consumers == 1 and tile.m > 64
     short = problem.depth * problem.taps <= _SHORT_SUMS[tile.n > 64 and problem.dtype.itemsize < 4]
     return interleaved or apart or ragged or short or tile.accumulators > 128

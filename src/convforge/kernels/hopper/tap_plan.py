@@ -2,7 +2,9 @@
 
 import functools
 import math
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import triton.language as tl
 
@@ -20,7 +22,7 @@ from ..common.terms import terms
 from ..family import Offer, PlanBuilder, Refusal, next_power_of_2
 from . import maps, stores, tiles
 from .tap_gemm import TapJob, tap_gemm
-from .tap_tiling import Feed, TapTiling
+from .tap_tiling import Feed, TapTiling, layer_key
 from .tiles import TileConfig
 
 _MAX_FP8_ACCUMULATORS = 96
@@ -120,17 +122,22 @@ def _size_class(problem: ConvProblem, tile: TileConfig) -> int:
     return min(tile.size_class, 1) if covers_all or fits_badly else tile.size_class
 
 
-def _overflows(tiling: TapTiling) -> bool:
-    """No box is smaller than a pixel, and that bound spares most problems the search for a cover."""
-    problem, lanes = tiling.problem, tiling.lanes
-    pixels = math.prod(problem.sizes[3:]) * problem.batch * tiling.phases
-    if pixels * lanes * max(problem.taps * tiling.steps / tiling.device.processors, 1) < 2**30:
-        return False
-    cover = tiling.cover
-    return cover.visits * tiling.steps * lanes >= 2**30 * tiling.device.processors or cover.boxes * lanes >= 2**30
+@dataclass(frozen=True)
+class _Layer:
+    """A problem that stands for every size of its layer, so that a new size repeats none of the rates."""
+
+    key: Hashable
+    problem: ConvProblem = field(compare=False)
 
 
-def offer(problem: ConvProblem, device: Device, tile: TileConfig) -> Offer | Refusal:
+class _Fit(NamedTuple):
+    tilings: Sequence[TapTiling]  # one for each feed
+    rate: float
+    size_class: int
+    fusion_rate: float
+
+
+def _fit(problem: ConvProblem, device: Device, tile: TileConfig) -> _Fit | Refusal:
     if problem.dtype in dtypes.FP8 and tile.accumulators > _MAX_FP8_ACCUMULATORS:
         return Refusal(tile.name, "fp8 needs a second set of accumulators, which does not fit beside this tile")
     if tile.n > 32 and problem.columns <= tile.n // 2:
@@ -138,15 +145,40 @@ def offer(problem: ConvProblem, device: Device, tile: TileConfig) -> Offer | Ref
     tiling = TapTiling(problem, tile, device, _halo(problem, tile, device) if tile.halo else None)
     if tile.halo and tiling.halo is None:
         return Refusal(tile.name, "it needs a run of taps at stride 1 that fits shared memory")
-    if _overflows(tiling):
-        return Refusal(tile.name, "it counts its tiles, and a processor's steps, in 32 bits")
     fed = [tiling if feed is tiling.feed else replace(tiling, feed=feed) for feed in _feeds(tiling)]
     rate, bare_rate = min(each.rates() for each in fed)
+    return _Fit(fed, rate, _size_class(problem, tile), max(rate - bare_rate, 0))
 
-    def best() -> TapTiling:
-        return min(fed, key=lambda each: each.seconds)
+
+@functools.lru_cache(maxsize=2048)
+def _fits(layer: _Layer, device: Device) -> list[_Fit | Refusal]:
+    return [_fit(layer.problem, device, tile) for tile in tiles.TAP_TILES]
+
+
+def _overflows(tiling: TapTiling) -> bool:
+    cover, lanes = tiling.cover, tiling.lanes
+    return cover.visits * tiling.steps * lanes >= 2**30 * tiling.device.processors or cover.boxes * lanes >= 2**30
+
+
+def _offer(problem: ConvProblem, fit: _Fit) -> Offer | Refusal:
+    first, pixels = fit.tilings[0], math.prod(problem.sizes[3:]) * problem.batch
+    # No box is smaller than a pixel, and that bound spares most problems the search for a cover.
+    bound = pixels * first.phases * first.lanes * max(problem.taps * first.steps / first.device.processors, 1)
+    if bound >= 2**30 and _overflows(replace(first, problem=problem)):
+        return Refusal(first.tile.name, "it counts its tiles, and a processor's steps, in 32 bits")
+    known: dict[float, TapTiling] = {}
+
+    def seconds() -> float:
+        if not known:
+            known.update({each.seconds(problem): each for each in fit.tilings[::-1]})
+        return min(known)
 
     def build(builder: PlanBuilder) -> None:
-        _build(builder, best())
+        _build(builder, replace(known[seconds()], problem=problem))
 
-    return Offer(tile.name, build, lambda: best().seconds, rate, _size_class(problem, tile), max(rate - bare_rate, 0))
+    return Offer(first.tile.name, build, seconds, fit.rate, fit.size_class, fit.fusion_rate)
+
+
+def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
+    fits = _fits(_Layer(layer_key(problem), problem), device)
+    return [fit if isinstance(fit, Refusal) else _offer(problem, fit) for fit in fits]

@@ -1,6 +1,7 @@
 """How tiles of one configuration cover a forward or backward-data problem, and how long they take."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -8,7 +9,7 @@ from functools import cached_property
 from ...problem import dtypes
 from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
-from ...problem.strided import SECTOR_BYTES, VECTOR_BYTES
+from ...problem.strided import SECTOR_BYTES, VECTOR_BYTES, Strided
 from ...runtime.device import Device
 from ..common import boxes
 from ..common.arguments import CHANNELS
@@ -31,6 +32,28 @@ class Feed(Enum):
     TRANSPOSED = auto()  # in shared memory
 
 
+def _streams_filter(problem: ConvProblem) -> bool:
+    """Whether the filter is much the larger factor."""
+    return problem.b.tensor.bytes > 4 * problem.a.tensor.bytes
+
+
+def layer_key(problem: ConvProblem) -> Hashable:
+    """All that a tiling asks of its problem, outside `cover`. Most sizes of a layer agree on it."""
+
+    def image(tensor: Strided) -> Hashable:
+        along = tensor.sizes[CHANNELS], min(tensor.strides[CHANNELS], 2)
+        return tensor.dtype, *along, maps.reads_image(tensor), any(tensor.strides[3:])
+
+    return (
+        (problem.direction, problem.dtype, problem.depth, problem.b.tensor, problem.epilogue.expression),
+        tuple((axis.filter, axis.stride, axis.dilation, axis.mode) for axis in problem.window),
+        tuple(map(image, problem.epilogue.operands)),
+        tuple((image(result.tensor), bool(result.summed), result.moments) for result in problem.results),
+        (maps.needs_staging(problem), _streams_filter(problem), problem.a.tensor.strides[0] == problem.depth),
+        stores.has_ragged_lines(problem),
+    )
+
+
 @dataclass(frozen=True)
 class TapTiling:
     problem: ConvProblem
@@ -51,7 +74,7 @@ class TapTiling:
             return 256
         return 32 if depth <= 32 else 64 if cdiv(depth, 64) % 2 and depth < 512 else 128
 
-    @property
+    @cached_property
     def steps(self) -> int:
         """Under one tap."""
         return cdiv(self.problem.depth * self.problem.dtype.itemsize, self.depth_bytes)
@@ -61,12 +84,12 @@ class TapTiling:
         """Channel tiles in one group."""
         return cdiv(self.problem.columns, self.tile.n)
 
-    @property
+    @cached_property
     def lanes(self) -> int:
         """Tiles over one box."""
         return self.problem.groups * self.columns
 
-    @property
+    @cached_property
     def phases(self) -> int:
         backward = self.problem.direction is Direction.BACKWARD_DATA
         return math.prod(axis.stride for axis in self.problem.window) if backward else 1
@@ -92,8 +115,7 @@ class TapTiling:
 
     @property
     def streams_filter(self) -> bool:
-        """Whether the filter is much the larger factor."""
-        return self.problem.b.tensor.bytes > 4 * self.problem.a.tensor.bytes
+        return _streams_filter(self.problem)
 
     @cached_property
     def runs_on(self) -> bool:
@@ -129,7 +151,9 @@ class TapTiling:
         copies = (1 + (squares or run * len(tile.widths))) * swizzle_rows
         return cycles.Step(size * run, rows, ragged, copies, run * (problem.dtype in dtypes.FP8), squares)
 
-    def _work(self, taps: float) -> cycles.TileWork:
+    @cached_property
+    def _epilogue(self) -> tuple[int, int, int]:
+        """The bytes that it moves and its operations, for each element; and its sums."""
         problem = self.problem
         images = [
             t for t in (*problem.written, *problem.epilogue.operands) if any(t.strides[3:]) and t.strides[CHANNELS]
@@ -137,11 +161,14 @@ class TapTiling:
         operations = sum(bool(node.args) for node in problem.epilogue.expression.nodes)
         sums = sum(bool(result.summed) + result.moments for result in problem.results)
         moved = sum(tensor.dtype.itemsize for tensor in images) + self.store.left_out * _UNSTAGED_BYTES
-        return cycles.TileWork(self.tile, taps * self.steps / self.slot.parts, self._step, moved, operations, sums)
+        return moved, operations, sums
 
-    @cached_property
-    def seconds(self) -> float:
-        cover, problem = self.cover, self.problem
+    def _work(self, taps: float) -> cycles.TileWork:
+        return cycles.TileWork(self.tile, taps * self.steps / self.slot.parts, self._step, *self._epilogue)
+
+    def seconds(self, problem: ConvProblem) -> float:
+        """Of any problem with the same `layer_key`."""
+        cover = boxes.cover(problem, self.tile.m, maps.LIMITS, self.halo)
         work = self._work(cover.visits / cover.boxes)
         main = cycles.seconds(work, cover.boxes * self.lanes, self.device, problem.bytes, cover.phases > 1)
         copies = self.feed in (Feed.COPIED, Feed.PADDED)
