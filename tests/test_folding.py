@@ -59,7 +59,7 @@ FAMILIES = {
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_merges_moments(family, seed, device, monkeypatch):
-    monkeypatch.setattr(sums, "_LONG", 32)
+    monkeypatch.setattr(sums, "_SLICES_FOR_EACH_SUM", 0)
     options = {"arrangement": "last", "dtype": torch.float16} | FAMILIES[family]
     for attempt in range(40):
         sample = draw(seed * 40 + attempt, device, CALLS[seed % 3], **options)

@@ -219,7 +219,7 @@ def test_hopper_sums_its_rows(seed):
 
 
 def test_very_many_slices_are_added_in_two_steps(device, monkeypatch):
-    monkeypatch.setattr(sums, "_LONG", 32)
+    monkeypatch.setattr(sums, "_SLICES_FOR_EACH_SUM", 0)
     x, w = last(integers((3, 4, 24, 20), torch.float16, device)), integers((4, 1, 3, 3), torch.float16, device)
     problem = Sample("conv", (x, w), {"groups": 4, "epilogue": lambda y: y.sum((0, 2, 3))})
     assert problem.plan(kernel="direct").steps.count("reduce") == 2

@@ -17,7 +17,8 @@ from ..family import PlanBuilder, cdiv, next_power_of_2
 from . import arguments, axes, moments
 from .access import Hook, Target, View, await_inputs, finish, load, unravel
 
-_LONG = 8192  # slices that take one program longer than a second launch does
+_SLICES_FOR_EACH_SUM = 8  # past which the few programs that add them take longer than one more launch
+_WAYS = 64  # slices that a last launch adds in one round
 
 
 @triton.jit
@@ -76,9 +77,10 @@ def _copy_to(total: Strided) -> ElementwiseProblem:
 
 def _side_by_side(slices: int, size: int, processors: int) -> int:
     """Few sums of very many slices would keep few processors busy. So many slices are then first taken as one."""
-    if slices < _LONG or size >= 16 * processors:
+    if slices < _SLICES_FOR_EACH_SUM * max(size, _WAYS) or size >= 16 * processors:
         return 1
-    return next(ways for ways in range(min(slices // 16, _LONG // 4), 0, -1) if slices % ways == 0)
+    most = min(slices // 16, max(_WAYS, 2048 // size))
+    return next((ways for ways in range(most, 1, -1) if slices % ways == 0), 1)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from . import plan
 from .tiling import NormTiling, tiling_for
 
 _FEW_STEPS = 16  # take less time than two more launches would
+_LEAST_STEPS = 4  # of a part, whose sums cost about as much again to fold and merge
 _PROGRAMS = 4  # for each processor, that keep enough loads in flight
 
 
@@ -25,7 +26,7 @@ def offers(problem: NormProblem, device: Device) -> list[Offer | Refusal]:
     whole = split = tiling_for(problem, problem.summed, wanted)
     if 2 in problem.summed and 0 not in problem.summed:  # a group's channels are lines of their own
         split = tiling_for(problem, [axis for axis in problem.summed if axis != 2], wanted)
-    parts = max(min(_PROGRAMS * device.processors // split.blocks, split.steps // 2), 1)
+    parts = max(min(_PROGRAMS * device.processors // split.blocks, split.steps // _LEAST_STEPS), 1)
     prefers_whole = plan.gathers(problem) and _suits_whole(problem, whole, device)
     ways = [("norm_whole", whole, None), ("norm_split", split, parts)]
     replies: list[Offer | Refusal] = []

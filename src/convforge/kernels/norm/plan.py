@@ -22,6 +22,10 @@ from .kernels import Job, Walk, normalize
 from .statistics import Sets, merge_sets
 from .tiling import NormTiling
 
+# For each element of a tile: the bytes that a thread has registers to spare for, and those that hide memory's latency.
+_HELD_BYTES = 32
+_BYTES_IN_FLIGHT = 8
+
 
 def gathers(problem: NormProblem) -> bool:
     return problem.measures or problem.dweight is not None
@@ -64,7 +68,16 @@ def _sets(problem: NormProblem, device: Device, running: Sequence[Strided], conc
     )
 
 
-def _walk(tiling: NormTiling, per_part: int, per_set: int) -> Walk:
+def _batch(problem: NormProblem, tiling: NormTiling, whole: bool) -> tuple[int, bool]:
+    """The steps that are read together, and whether they are all."""
+    tensors = (problem.x, *problem.epilogue.operands)
+    fits = tiling.steps * len(tensors) * problem.accumulator.itemsize <= _HELD_BYTES
+    if whole and fits and 0 in problem.summed:  # only a pixel's channels take the same steps at every size
+        return tiling.steps, True
+    return max(_BYTES_IN_FLIGHT // sum(tensor.dtype.itemsize for tensor in tensors), 1), False
+
+
+def _walk(tiling: NormTiling, per_part: int, per_set: int, batch: int, resident: bool) -> Walk:
     sizes, counts, summed = tiling.sizes, tiling.counts, tiling.lines.summed
     digits, wide = [-1, *tiling.kept, *tiling.walked], max(*sizes, lines(tiling)) >= 2**30
     strides = tiling.lines.tensor.strides
@@ -74,6 +87,8 @@ def _walk(tiling: NormTiling, per_part: int, per_set: int) -> Walk:
         sums_rows=tl.constexpr(len(sizes) - 2 in summed),
         sums_columns=tl.constexpr(len(sizes) - 1 in summed),
         wide=tl.constexpr(wide),
+        batch=tl.constexpr(batch),
+        resident=tl.constexpr(resident),
         digit_of=tuple(tl.constexpr(digits.index(axis)) for axis in range(len(sizes))),
         programs=tuple(map(arguments.divisor, (cdiv(tiling.steps, per_part), *(counts[a] for a in tiling.kept)))),
         steps=tuple(arguments.divisor(counts[axis]) for axis in tiling.walked),
@@ -165,7 +180,8 @@ def build(builder: PlanBuilder, problem: NormProblem, name: str, tiling: NormTil
     per_image = pair() if running and not problem.sets_are_channels else []
     splits, per_set = parts is not None and gathers(problem), lines(tiling) // count
     sets = _sets(problem, device, per_image or running, pair() if splits else ())
-    job, walk = _job(problem, tiling, device), _walk(tiling, cdiv(tiling.steps, parts or 1), per_set)
+    job = _job(problem, tiling, device)
+    walk = _walk(tiling, cdiv(tiling.steps, parts or 1), per_set, *_batch(problem, tiling, parts is None))
     if splits:
         planes = 3 if problem.center and not problem.backward else 2
         partial = builder.scratch(_precise(problem), (planes, walk.programs[0].value, lines(tiling)), (0, 1, 2))

@@ -14,7 +14,8 @@ from ..family import cdiv, next_power_of_2
 
 AREA = 2048  # elements of a tile: a vector of half precision for each thread of eight warps
 _SHORT = 256  # a run that is read whole, since its pieces would share sectors
-_KEPT_COLUMNS = 128  # more would leave few blocks of lines
+_KEPT_COLUMNS = 64  # more would leave few blocks of lines, and so many partial sums
+_CHANNEL_STEPS = 4  # over a pixel's channels. Narrow tiles add more in each thread, and less between threads
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,9 @@ def tiling_for(problem: NormProblem, summed: Sequence[int], gradients: Sequence[
     spanned = [run for run in others if run[0] in summed]
     if last and last[0] in summed:
         # Where channels change from step to step, each tile writes their gradients, and so should have many pixels.
-        most = _KEPT_COLUMNS if gradients and 2 in last else AREA
+        most = 128 if gradients and 2 in last else AREA
+        if 0 in summed:
+            most = min(most, max(next_power_of_2(cdiv(length(last), _CHANNEL_STEPS)), 32))
         columns = block_width(next_power_of_2(length(last)) if length(last) <= _SHORT else length(last), most)
         ragged, rows = _is_ragged(length(last), columns), AREA // columns
         # Rows in the same line keep the blocks many. Only one side of those may be ragged.
