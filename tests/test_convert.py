@@ -96,8 +96,7 @@ def test_it_wants_a_module():
         cf.convert({})
 
 
-def test_precompile_meets_every_problem_of_the_step(net, x, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+def test_precompile_meets_every_problem_of_the_step(net, x):
     cf.precompile(net, x)
     before = set(routes._routes)
     with cf.enable() as usage:

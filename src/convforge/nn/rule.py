@@ -27,7 +27,7 @@ def for_pool(device: Device, dtype: torch.dtype) -> str | None:
 
 def for_norm(device: Device) -> str | None:
     """Likewise."""
-    return "convforge's norms have not been timed on a GPU" if device.is_gpu else None
+    return "convforge is not known to win on norms" if device.is_gpu else None
 
 
 def for_convolution(device: Device, dtype: torch.dtype, tf32: bool, weight: Sequence[int], groups: int) -> str | None:

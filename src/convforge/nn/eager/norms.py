@@ -45,7 +45,7 @@ def _translate(
 
 
 def _order(x: Tensor, preserves: bool) -> tuple[int, ...]:
-    """ATen's native kernels on a GPU keep any order of axes, and the others one of two memory formats."""
+    """ATen's native forward kernels on a GPU keep any order of axes, and the others one of two memory formats."""
     if not 2 <= x.dim() <= 5:
         raise Declined("it has more than three spatial axes, or no channels")
     if preserves:
@@ -92,7 +92,10 @@ def _batch_backward(*args: Any) -> Translation:
     if any(args[place] is None for place in statistics.values()):
         raise Declined("it has no statistics")
     extras = _gradients(_type_of(x, weight, running_mean, running_var), any(mask[1:]))
-    options = NormOptions((), None, eps, 0, training, extras=extras, order=_order(x, x.is_cuda))
+    order = _order(x, False)
+    if x.is_cuda and not (training and x.permute(order).is_contiguous()):  # ATen's dx is then channels-first
+        order = tuple(range(x.dim()))
+    options = NormOptions((), None, eps, 0, training, extras=extras, order=order)
     return _translate(BATCH_NORM, args, {"x": 1, "weight": 2, **statistics, "dy": 0}, options, _masked)
 
 
