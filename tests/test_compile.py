@@ -13,8 +13,8 @@ def environment(**variables):
     return os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)} | variables
 
 
-def finished(*args, **variables):
-    script = Path(__file__).with_name("offline.py")
+def finished(*args, script="offline.py", **variables):
+    script = Path(__file__).with_name(script)
     done = subprocess.run([sys.executable, script, *args], env=environment(**variables), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return done
@@ -78,18 +78,18 @@ def test_narrow_groups_of_odd_width_are_merged():
 
 @pytest.mark.once
 def test_fifty_image_sizes_need_at_most_six_kernels_on_each_of_two_routes():
-    layers = [list(map(int, line.split())) for line in offline("image_sizes").splitlines()]
+    layers = [list(map(int, line.split())) for line in offline("image_sizes", script="offline_plans.py").splitlines()]
     assert max(map(len, layers)) <= 2 and max(map(max, layers)) <= 6
 
 
 @pytest.mark.once
 def test_a_plan_does_not_depend_on_the_sizes_that_came_before():
-    assert offline("sizes_in_any_order") == ""
+    assert offline("sizes_in_any_order", script="offline_plans.py") == ""
 
 
 @pytest.mark.once
 def test_workspace_stays_under_the_size_of_the_tensors_plus_64_mb():
-    assert int(offline("workspaces")) < 64e6
+    assert int(offline("workspaces", script="offline_plans.py")) < 64e6
 
 
 @pytest.mark.once
