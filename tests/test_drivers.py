@@ -159,6 +159,27 @@ def test_the_kernels_run_fused_lines(command, line):
     assert result.exit_code == 0, result.output
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(f"miopen CBAInferfp16 {SMALL} -F {mode} -M {mode % 2}" for mode in range(7)),
+        f"miopen CAInfer {SMALL} -m 3",
+        *(f"ck grouped_conv_fwd_{name} 1 1 0 1 2 0 0 {TAIL} --instance 0" for name in (*FUSED, "bilinear")),
+        *(f"ck grouped_conv_fwd_outelementop 4 {op} 1 1 1 0 0 {TAIL} --instance 0" for op in range(3)),
+        f"ck grouped_conv_fwd_scaleadd_scaleadd_relu_wmma 2 0 1 1 1 0 0 {TAIL} --instance 0",
+        f"ck grouped_conv_fwd_convscale_add 0 0 0 1 2 0 0 {TAIL} --instance 0",
+        *(
+            f"ck conv_fwd_bias_{name} 1 1 1 1 1 2 0 0 2 6 4 3 3 9 8 1 1 1 1 1 1 1 1 --instance 0"
+            for name in ("relu", "relu_add")
+        ),
+    ],
+)
+def test_every_fused_operation_verifies_on_the_gpu(command, line):
+    result = command(*line.split())
+    assert result.exit_code == 0, result.output
+
+
 def test_bench_and_tune_take_fused_lines(invoke):
     log = f"CBAInfer {SMALL} -F 0 -M 1\nCBAInfer -n 2 -F 2\ngrouped_conv_fwd_bilinear 0 0 0 1 1 0 1 {TAIL}\n"
     results = json.loads(invoke("bench", "-", "--json", input=log).stdout)["results"]
