@@ -176,16 +176,28 @@ def put(view: View, value: tl.tensor, index: tl.tuple, inside: tl.tuple, offset:
 
 
 @triton.jit
-def evaluate(hook: Hook, inputs: tl.tuple, index: tl.tuple, inside: tl.tuple, staged: tl.tuple) -> tl.tuple:
-    """Apply the hook to `inputs` and its operands. Those given as None are the tiles `staged`, in order."""
+def read_operands(hook: Hook, index: tl.tuple, inside: tl.tuple, staged: tl.tuple) -> tl.tuple:
+    """Those given as None are the tiles `staged`, in order."""
+    tiles = ()
     for i in tl.static_range(len(hook.operands)):
         if hook.operands[i] is None:
-            inputs, staged = inputs + (staged[0],), staged[1:]
+            tiles, staged = tiles + (staged[0],), staged[1:]
         else:
-            inputs += (load(hook.operands[i], index, inside),)
+            tiles += (load(hook.operands[i], index, inside),)
+    return tiles
+
+
+@triton.jit
+def compute(hook: Hook, inputs: tl.tuple) -> tl.tuple:
     if hook.function is not None:
         inputs = hook.function(inputs, hook.scalars)
     return inputs
+
+
+@triton.jit
+def evaluate(hook: Hook, inputs: tl.tuple, index: tl.tuple, inside: tl.tuple, staged: tl.tuple) -> tl.tuple:
+    """Apply the hook to `inputs` and its operands."""
+    return compute(hook, inputs + read_operands(hook, index, inside, staged))
 
 
 @triton.jit

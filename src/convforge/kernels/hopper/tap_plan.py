@@ -166,17 +166,15 @@ def _offer(problem: ConvProblem, fit: _Fit) -> Offer | Refusal:
     bound = pixels * first.phases * first.lanes * max(problem.taps * first.steps / first.device.processors, 1)
     if bound >= 2**30 and _overflows(replace(first, problem=problem)):
         return Refusal(first.tile.name, "it counts its tiles, and a processor's steps, in 32 bits")
-    known: dict[float, TapTiling] = {}
 
-    def seconds() -> float:
-        if not known:
-            known.update({each.seconds(problem): each for each in fit.tilings[::-1]})
-        return min(known)
+    @functools.cache
+    def best() -> tuple[float, TapTiling]:
+        return min(((each.seconds(problem), each) for each in fit.tilings), key=lambda pair: pair[0])
 
     def build(builder: PlanBuilder) -> None:
-        _build(builder, replace(known[seconds()], problem=problem))
+        _build(builder, replace(best()[1], problem=problem))
 
-    return Offer(first.tile.name, build, seconds, fit.rate, fit.size_class, fit.fusion_rate)
+    return Offer(first.tile.name, build, lambda: best()[0], fit.rate, fit.size_class, fit.fusion_rate)
 
 
 def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:

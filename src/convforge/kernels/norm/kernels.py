@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from ..common import maths, moments
-from ..common.access import Hook, View, all_inside, await_inputs, divide, load, store, unravel
+from ..common.access import Hook, View, all_inside, await_inputs, compute, divide, load, read_operands, store, unravel
 from .statistics import Sets, conclude, fold, get_pair, put_pair, read_given
 
 _SHRINK = tl.constexpr(2.0**-16)  # scales exactly, and keeps the sum of a batch of tiles finite
@@ -109,9 +109,7 @@ def _fetch(job: Job, walk: Walk, program: tl.tuple, first: tl.tensor, end: tl.te
     tiles = ()
     for i in tl.static_range(STEPS):
         index, inside, numbers = _locate(walk, program, tl.minimum(first + i, end - 1))
-        x, operands = load(job.x, index, inside), ()
-        for j in tl.static_range(len(job.epilogue.operands)):
-            operands += (load(job.epilogue.operands[j], index, inside),)
+        x, operands = load(job.x, index, inside), read_operands(job.epilogue, index, inside, None)
         tiles += (Tile(index, inside, numbers, first + i < end, x, operands),)
     return tiles
 
@@ -126,10 +124,7 @@ def _visit(job: Job, sets: Sets, statistics: tl.tuple, affine: tl.tuple, tile: T
     """A tile of normalized values, its weights, and the epilogue's outputs."""
     weight, bias = affine if job.steady else _affine(job, sets, tile.index, tile.inside)
     unit = (tile.x.to(sets.accumulator) - statistics[0]) * statistics[1]
-    outputs = (unit * weight + bias,) + tile.operands
-    if job.epilogue.function is not None:
-        outputs = job.epilogue.function(outputs, job.epilogue.scalars)
-    return unit, weight, outputs
+    return unit, weight, compute(job.epilogue, (unit * weight + bias,) + tile.operands)
 
 
 @triton.jit

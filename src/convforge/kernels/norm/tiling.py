@@ -15,6 +15,7 @@ from ..family import cdiv, next_power_of_2
 AREA = 2048  # elements of a tile: a vector of half precision for each thread of eight warps
 _SHORT = 256  # a run that is read whole, since its pieces would share sectors
 _KEPT_COLUMNS = 64  # more would leave few blocks of lines, and so many partial sums
+_GRADIENT_COLUMNS = 128  # where each tile writes its channels' gradients, and so should have many pixels
 _CHANNEL_STEPS = 4  # over a pixel's channels. Narrow tiles add more in each thread, and less between threads
 
 
@@ -48,7 +49,7 @@ class NormTiling:
 
     @property
     def walked(self) -> list[int]:
-        """Outermost first. A side whose last tile is ragged comes first, so that a lane never returns."""
+        """Outermost first. A side whose last tile is ragged comes first."""
         sides = {len(self.sizes) - 2: self.rows, len(self.sizes) - 1: self.columns}
         return sorted(self.lines.summed, key=lambda axis: not _is_ragged(self.sizes[axis], sides.get(axis, 1)))
 
@@ -96,8 +97,7 @@ def tiling_for(problem: NormProblem, summed: Sequence[int], gradients: Sequence[
 
     spanned = [run for run in others if run[0] in summed]
     if last and last[0] in summed:
-        # Where channels change from step to step, each tile writes their gradients, and so should have many pixels.
-        most = 128 if gradients and 2 in last else AREA
+        most = _GRADIENT_COLUMNS if gradients and 2 in last else AREA
         if 0 in summed:
             most = min(most, max(next_power_of_2(cdiv(length(last), _CHANNEL_STEPS)), 32))
         columns = block_width(next_power_of_2(length(last)) if length(last) <= _SHORT else length(last), most)
