@@ -153,6 +153,13 @@ def _require_shape(members: Sequence[Symbol], shape: tuple[int, ...], names: Seq
             raise ValueError(f"a result has shape {found}; expected {shape}, or a sum over that{cause}")
 
 
+def unchanged(value: Value) -> Trace:
+    """What tracing the identity would give."""
+    shape = tuple(value.like.shape)
+    leaf, member = Leaf(0, shape, value.like.stride()), Member(shape, value.dtype, None)
+    return Trace(Expression.identity(value.wide), (leaf,), (), (member,), shape, False, (), True, None)
+
+
 def trace(
     argument: str,
     fusion: Fusion,

@@ -2,10 +2,11 @@
 
 import functools
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from ..planning.program import program_for
 from ..problem import dtypes, indices, norm, outputs
 from ..problem.conv import ConvProblem
 from ..problem.expression import ElementwiseProblem, Fused
@@ -15,7 +16,7 @@ from ..problem.pool import Adaptive, Indices, Pooling, PoolOptions, PoolProblem,
 from ..problem.strided import dense_strides, memory_order
 from ..signatures import Request
 from .call import Call
-from .describer import Describer, Frame, Gathered, Space
+from .describer import Describer, Frame, Gathered, Planner, Space
 
 
 class Kept(NamedTuple):
@@ -29,7 +30,7 @@ def _keeping_input(epilogue: Fused, dtype: torch.dtype) -> Fused:
     return replace(epilogue, expression=epilogue.expression.keeping_input(dtype))
 
 
-def _convolution(describer: Describer, operation: Operation, kernel: str | None, kept: Kept) -> tuple[Call, bool]:
+def _convolution(describer: Describer, operation: Operation, kept: Kept) -> tuple[Call, bool]:
     request = describer.request
     a, b, *biases = request.tensors
     bias = next(iter(biases), None)
@@ -64,10 +65,10 @@ def _convolution(describer: Describer, operation: Operation, kernel: str | None,
         results,
         tf32,
     )
-    return describer.call(problem, kernel, bound, prologues, geometry)
+    return describer.call(problem, bound, prologues, geometry)
 
 
-def _pooling(describer: Describer, pooling: Pooling, kernel: str | None, kept: Kept) -> tuple[Call, bool]:
+def _pooling(describer: Describer, pooling: Pooling, kept: Kept) -> tuple[Call, bool]:
     request, outs = describer.request, describer.gathered.outs
     (source, *given), options = request.tensors, PoolOptions(*request.options)
     dtypes.require(f"the dtype of {pooling.operand}", source.dtype, dtypes.POOLED)
@@ -116,10 +117,10 @@ def _pooling(describer: Describer, pooling: Pooling, kernel: str | None, kept: K
         options.divisor_override and int(options.divisor_override),
         isinstance(options.kernel_size, Adaptive),
     )
-    return describer.call(problem, kernel, bound, (prologue,), geometry, bool(options.return_indices))
+    return describer.call(problem, bound, (prologue,), geometry, bool(options.return_indices))
 
 
-def _normalization(describer: Describer, operation: Normalization, kernel: str | None) -> tuple[Call, bool]:
+def _normalization(describer: Describer, operation: Normalization) -> tuple[Call, bool]:
     (x, *given), options = describer.request.tensors, NormOptions(*describer.request.options)
     geometry, wide = norm.resolve_norm(operation, [x, *given], options), dtypes.accumulator(x.dtype)
     frame, vectors = Frame(geometry.sizes, geometry.layout), {}
@@ -151,14 +152,12 @@ def _normalization(describer: Describer, operation: Normalization, kernel: str |
         bool(options.center),
         **vectors,
     )
-    return describer.call(problem, kernel, bound, (), geometry)
+    return describer.call(problem, bound, (), geometry)
 
 
-def _elementwise(request: Request, gathered: Gathered, kernel: str | None) -> tuple[Call, bool]:
-    fusion, given = request.fusions[0], [t for t in (*gathered.tensors, *gathered.outs) if t is not None]
-    if fusion is None or not given:
-        raise ValueError("elementwise has no tensor among its operands; expected at least one")
-    describer = Describer(request, gathered, next((t for t in given if t.dim() or not t.is_cpu), given[0]).device)
+def _elementwise(describer: Describer) -> tuple[Call, bool]:
+    request, gathered = describer.request, describer.gathered
+    fusion: Any = request.fusions[0]
     bound = describer.trace("elementwise", 0, fusion, None, outputs.stored_types(request.out_dtype, gathered.outs))
     members, shape = bound.trace.members, bound.trace.shape
     leaves = sorted(bound.trace.leaves, key=lambda leaf: leaf.source)
@@ -166,16 +165,18 @@ def _elementwise(request: Request, gathered: Gathered, kernel: str | None) -> tu
     order = memory_order(next(whole, dense_strides(shape)))
     defaults = [member.dtype for member in members]
     results = describer.results(members, defaults, gathered.outs, Space(shape, Frame(shape), order))
-    return describer.call(ElementwiseProblem(shape, describer.fused(bound, Frame(shape)), results), kernel, bound)
+    return describer.call(ElementwiseProblem(shape, describer.fused(bound, Frame(shape)), results), bound)
 
 
-def describe(request: Request, gathered: Gathered, kernel: str | None, kept: Kept) -> tuple[Call, bool]:
+def describe(
+    request: Request, gathered: Gathered, kernel: str | None, kept: Kept, planner: Planner = program_for
+) -> tuple[Call, bool]:
     """The call, and whether it may be kept for later requests with the same key."""
+    describer = Describer(request, gathered, kernel, planner)
     if request.operation is None:
-        return _elementwise(request, gathered, kernel)
-    describer = Describer(request, gathered, request.tensors[0].device)
+        return _elementwise(describer)
     if isinstance(request.operation, Normalization):
-        return _normalization(describer, request.operation, kernel)
+        return _normalization(describer, request.operation)
     if isinstance(request.operation, Pooling):
-        return _pooling(describer, request.operation, kernel, kept)
-    return _convolution(describer, request.operation, kernel, kept)
+        return _pooling(describer, request.operation, kept)
+    return _convolution(describer, request.operation, kept)

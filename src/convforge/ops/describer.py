@@ -9,22 +9,24 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from ..fusion.binding import Fusion
-from ..fusion.trace import Value, trace
-from ..planning.program import program_for
+from ..fusion.trace import Value, trace, unchanged
+from ..planning.program import Program
 from ..problem import Problem, dtypes, outputs
 from ..problem.conv import ConvProblem, Operand
 from ..problem.expression import ElementwiseProblem, Fused, Result, Scalar
+from ..problem.geometry import Resolved
 from ..problem.layout import Layout
 from ..problem.outputs import Member
 from ..problem.strided import VECTOR_BYTES, Strided, dense_strides
+from ..runtime.device import Device, target
 from ..runtime.device import describe as describe_device
-from ..runtime.device import target
 from ..runtime.launchers import scalar_bits
 from ..signatures import Request
 from . import overlap
 from .call import Bound, Call, Output
 
 Outs: TypeAlias = Sequence[torch.Tensor | None]
+Planner: TypeAlias = Callable[[Problem, Device, str | None], Program]
 
 _UNCHANGED = Fusion(lambda value: value, ())
 
@@ -59,8 +61,9 @@ class Space(NamedTuple):
 
 
 class Describer:
-    def __init__(self, request: Request, gathered: Gathered, device: torch.device) -> None:
-        self.request, self.gathered, self.device = request, gathered, device
+    def __init__(self, request: Request, gathered: Gathered, kernel: str | None, planner: Planner) -> None:
+        self.request, self.gathered, self.kernel, self.planner = request, gathered, kernel, planner
+        self.device = request.tensors[0].device if request.operation else _device_of_operands(gathered)
         self.tensors = list(gathered.tensors)
         self.outputs: list[Output] = []
         self.scalars: list[tuple[Scalar, Any]] = []
@@ -108,11 +111,13 @@ class Describer:
     ) -> Bound:
         """On a value of `shape`, whose result has the type `default` unless another is asked for."""
         *prologues, epilogue = self.request.fusions
-        fn, operands = epilogue or _UNCHANGED
-        fusion = Fusion(fn, operands if bias is None else (*operands, self.tensors[2]))
         stored = outputs.stored_types(self.request.out_dtype, self.gathered.outs, default)
         like = torch.empty(shape, dtype=wide, device="meta")
         value = Value(like, wide, outputs.value_type(wide, default, stored), bias)
+        if epilogue is None and bias is None:
+            return Bound(unchanged(value), [-1])
+        fn, operands = epilogue or _UNCHANGED
+        fusion = Fusion(fn, operands if bias is None else (*operands, self.tensors[2]))
         return self.trace("epilogue", len(prologues), fusion, value, stored)
 
     def strided(self, slot: int, frame: Frame, strides: Sequence[int], offset: int = 0) -> Strided:
@@ -174,21 +179,30 @@ class Describer:
         )
         return operand.mapped(lambda tensor: tensor.permuted(order))
 
-    def call(self, problem: Problem, kernel: str | None, *rest: Any) -> tuple[Call, bool]:
+    def call(self, problem: Problem, *rest: Any) -> tuple[Call, bool]:
         """The call, and whether it may be kept for later requests with the same key."""
-        work = problem
+        work, kernel = problem, self.kernel
         if isinstance(problem, ConvProblem) and problem.batch == 0:  # dw is the epilogue of zeros
             zeros = replace(problem.epilogue, expression=problem.epilogue.expression.at_zero())
             work, kernel = ElementwiseProblem(problem.sizes, zeros, problem.results), None
         meta = self.device.type == "meta"
         device = None if 0 in problem.sizes else target() if meta else describe_device(self.device)
-        program = None if device is None else program_for(work, device, kernel)
+        program = None if device is None else self.planner(work, device, kernel)
         constants = self.tensors[len(self.gathered.tensors) :]
         numbers = tuple(value for _, value in self.scalars)
         bits = tuple(scalar_bits(*pair) for pair in self.scalars)
-        options = copy.deepcopy(self.request.options)  # the caller may change a list
+        options = self.request.options
+        options = options if isinstance(options, Resolved) else copy.deepcopy(options)  # the caller may change a list
         call = Call(problem, program, self.device, tuple(self.outputs), constants, numbers, bits, options, *rest)
         return call, self.reusable and not meta  # the target may change
+
+
+def _device_of_operands(gathered: Gathered) -> torch.device:
+    """As in PyTorch, a CPU tensor without axes goes with any device."""
+    given = [tensor for tensor in (*gathered.tensors, *gathered.outs) if tensor is not None]
+    if not given:
+        raise ValueError("elementwise has no tensor among its operands; expected at least one")
+    return next((tensor for tensor in given if tensor.dim() or not tensor.is_cpu), given[0]).device
 
 
 def _require_plain(tensor: torch.Tensor) -> None:

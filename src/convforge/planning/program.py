@@ -54,8 +54,7 @@ def _built(offer: Offer, replies: Sequence[Offer | Refusal], device: Device) -> 
     return Program(offer.name, tuple(map(_candidate, replies)), tuple(builder.steps), builder.workspace_bytes, device)
 
 
-@functools.lru_cache(maxsize=2048)
-def program_for(problem: Problem, device: Device, kernel: str | None = None) -> Program:
+def new_program(problem: Problem, device: Device, kernel: str | None = None) -> Program:
     """Unless a kernel is named or was tuned, one whose workspace is out of proportion gives way to the next."""
     problem, kernel = cut_as_named(problem, kernel)
     replies = survey(problem, device)
@@ -69,3 +68,6 @@ def program_for(problem: Problem, device: Device, kernel: str | None = None) -> 
         if tried[-1].workspace_bytes < problem.bytes + SPARE_WORKSPACE:
             return tried[-1]
     return min(tried, key=lambda program: program.workspace_bytes)
+
+
+program_for = functools.lru_cache(maxsize=2048)(new_program)

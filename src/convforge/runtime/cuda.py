@@ -4,24 +4,32 @@ Triton's launcher encodes every tensor map again at each call, has no traversal 
 more host time than a whole cuDNN call. Here a call only patches addresses into a prepared block.
 """
 
-import ctypes
 import functools
 import re
 import threading
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from cuda.bindings import driver
 from triton.compiler import CompiledKernel
 
-from .compiler import is_constant
 from .device import Device
-from .steps import Bits, Integer, Launch, Pointer, TensorMap, leaves
+from .steps import Bits, Integer, Launch, Pointer, TensorMap
 
 _MAP_BYTES = 128
 _SCRATCH_POINTERS = 2  # Triton ends every parameter list with these; our kernels use neither
 _MAP_TYPES = driver.CUtensorMapDataType
+_PASSED = (int, Integer, Pointer, Bits, TensorMap)
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
+_launchable: dict[CompiledKernel, bool] = {}
 
 
 def _checked(reply: tuple[Any, ...]) -> Any:
@@ -31,43 +39,45 @@ def _checked(reply: tuple[Any, ...]) -> Any:
     return reply[-1]
 
 
-def _fields(arg: Any) -> list[Any]:
-    """The C values that stand for one argument, in Triton's order. A tensor map stands for itself."""
-    match arg:
-        case TensorMap():  # followed by sizes and strides, which our kernels never read
-            return [arg, *(ctypes.c_int32() for _ in arg.sizes), *(ctypes.c_int64() for _ in arg.sizes)]
-        case Pointer():
-            return [ctypes.c_uint64()]
-        case Bits():
-            return [ctypes.c_int64() if arg.wide else ctypes.c_int32()]
-        case Integer():
-            return [ctypes.c_int64(arg.value) if arg.wide else ctypes.c_int32(arg.value)]
-    return [] if is_constant(arg) else [ctypes.c_int32(arg)]
+def _passed(args: tuple[Any, ...], found: list[Any]) -> list[Any]:
+    """The arguments that are not compiled in, in Triton's order."""
+    for arg in args:
+        if isinstance(arg, tuple):
+            _passed(arg, found)
+        elif isinstance(arg, _PASSED):
+            found.append(arg)
+    return found
 
 
-@functools.cache
-def _parameter_bytes(kernel: CompiledKernel) -> list[int]:
-    entry = kernel.asm["ptx"].split(".entry", 1)[1].split(")", 1)[0]
-    declared = re.findall(r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?", entry)
-    return [int(bits) // 8 * int(count or 1) for bits, count in declared]
+def _bytes_of(arg: Any) -> list[int]:
+    """A tensor map is followed by sizes and strides, which our kernels never read."""
+    if isinstance(arg, TensorMap):
+        return [_MAP_BYTES, *[4] * len(arg.sizes), *[8] * len(arg.sizes)]
+    return [8 if isinstance(arg, Pointer) or getattr(arg, "wide", False) else 4]
 
 
 def can_launch(launch: Launch, kernel: CompiledKernel) -> bool:
-    """Whether the compiled entry point has the parameters that we would pass."""
-    fields = [field for _, arg in leaves(launch.args) for field in _fields(arg)]
-    ours = [_MAP_BYTES if isinstance(f, TensorMap) else ctypes.sizeof(f) for f in fields] + [8] * _SCRATCH_POINTERS
-    needs_scratch = kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size
-    return ours == _parameter_bytes(kernel) and not needs_scratch
+    """Whether the compiled entry point has the parameters that we would pass. One launch answers for its binary."""
+    if kernel not in _launchable:
+        entry = kernel.asm["ptx"].split(".entry", 1)[1].split(")", 1)[0]
+        declared = re.findall(r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?", entry)
+        theirs = [int(bits) // 8 * int(count or 1) for bits, count in declared]
+        ours = [size for arg in _passed(launch.args, []) for size in _bytes_of(arg)] + [8] * _SCRATCH_POINTERS
+        needs_scratch = kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size
+        _launchable[kernel] = ours == theirs and not needs_scratch
+    return _launchable[kernel]
 
 
 def _enter_context(index: int) -> None:
     """A new thread has no context until its first runtime call, and a cached allocation makes none."""
     if not int(_checked(driver.cuCtxGetCurrent())):
         _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))))
+    _thread.has_context = True
 
 
 @functools.cache
 def _load(kernel: CompiledKernel, index: int) -> Any:
+    _enter_context(index)
     module = _checked(driver.cuModuleLoadData(kernel.asm["cubin"]))
     function = _checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -99,68 +109,79 @@ def _encode(spec: TensorMap, address: int) -> Any:
     return _checked(reply)
 
 
-class _Block:
-    """One thread's copy of a kernel's arguments; the driver reads it with the GIL released."""
+def _config(programs: int, kernel: CompiledKernel, device: Device) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = programs, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = kernel.metadata.num_warps * 32, 1, 1
+    config.sharedMemBytes = kernel.metadata.shared
+    if device.overlaps_launches:  # every kernel calls `await_inputs` before it touches memory
+        overlap = driver.CUlaunchAttribute()
+        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [overlap], 1
+    return config
 
-    def __init__(self, launch: Launch, kernel: CompiledKernel, device: Device, values: Sequence[int]) -> None:
-        _enter_context(device.index)
-        self.function = _load(kernel, device.index)
-        self.fields: list[Any] = []
-        self.patches: list[tuple[Any, int, int]] = []
-        self.maps: list[list[Any]] = []  # the map, its slot and offset, and the address it holds
-        for _, arg in leaves(launch.args):
-            fields = _fields(arg)
-            if isinstance(arg, TensorMap):
-                address = values[arg.pointer.slot] + arg.pointer.offset
-                fields[0] = _encode(arg, address)
-                self.maps.append([fields[0], arg.pointer.slot, arg.pointer.offset, address])
-            elif isinstance(arg, Pointer | Bits):
-                self.patches.append((fields[0], arg.slot, getattr(arg, "offset", 0)))
-            self.fields += fields
-        self.fields += [ctypes.c_uint64()] * _SCRATCH_POINTERS
-        addresses = [f.getPtr() if isinstance(f, driver.CUtensorMap) else ctypes.addressof(f) for f in self.fields]
-        self.table = (ctypes.c_void_p * len(addresses))(*addresses)
-        self.parameters = ctypes.addressof(self.table)
 
-        self.stream = 0
+class Block:
+    """A launch's arguments, and the table of their addresses that the driver reads.
+
+    Each has a 64-bit word, whose low half serves a narrower one. A program may keep a block for every size of image
+    that it has met, so a block holds few objects.
+    """
+
+    def __init__(self, launch: Launch, kernel: CompiledKernel, device: Device) -> None:
+        self.index, self.function = device.index, _load(kernel, device.index)
+        self.config, self.stream = _config(launch.programs, kernel, device), 0
+        self.lock = threading.Lock()  # the driver reads the block with the GIL released
         self.values: Sequence[int] = ()
-        self.config = config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = launch.programs, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.metadata.num_warps * 32, 1, 1
-        config.sharedMemBytes = kernel.metadata.shared
-        if device.overlaps_launches:  # every kernel calls `await_inputs` before it touches memory
-            overlap = driver.CUlaunchAttribute()
-            overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            overlap.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [overlap], 1
+        self.specs: list[tuple[int, TensorMap]] = []  # not encoded yet, for want of an address
+        self.maps: tuple[tuple[Any, int, int, int], ...] = ()  # with the word that says where it points, and its source
+        self.words = words = array("q")
+        patches = []
+        for arg in _passed(launch.args, []):
+            if isinstance(arg, TensorMap):
+                self.specs.append((len(words), arg))
+                words.extend([0] * len(_bytes_of(arg)))
+            elif isinstance(arg, (Pointer, Bits)):
+                patches.append((len(words), arg.slot, getattr(arg, "offset", 0)))
+                words.append(0)
+            else:
+                words.append(getattr(arg, "value", arg))
+        words.extend([0] * _SCRATCH_POINTERS)
+        first, self.patches = words.buffer_info()[0], tuple(patches)
+        self.table = array("Q", range(first, first + 8 * len(words), 8))
+        self.parameters = self.table.buffer_info()[0]
 
-    def bind(self, values: Sequence[int]) -> None:
-        self.values = ()  # should this fail half way, the block matches no call
-        for field, slot, offset in self.patches:
-            field.value = values[slot] + offset
-        for entry in self.maps:
-            address = values[entry[1]] + entry[2]
-            if address != entry[3]:
-                _checked(driver.cuTensorMapReplaceAddress(entry[0], address))
-                entry[3] = address
+    def _encode_maps(self, values: Sequence[int]) -> None:
+        maps = []
+        for place, spec in self.specs:
+            slot, offset = spec.pointer.slot, spec.pointer.offset
+            self.words[place] = address = values[slot] + offset
+            maps.append((_encode(spec, address), place, slot, offset))
+            self.table[place] = maps[-1][0].getPtr()
+        self.maps, self.specs = tuple(maps), []
+
+    def _bind(self, values: Sequence[int]) -> None:
+        self.values, words = (), self.words  # should this fail half way, the block matches no call
+        if self.specs:
+            self._encode_maps(values)
+        for place, slot, offset in self.patches:
+            words[place] = values[slot] + offset
+        for tensor_map, place, slot, offset in self.maps:
+            if (address := values[slot] + offset) != words[place]:
+                _checked(driver.cuTensorMapReplaceAddress(tensor_map, address))
+                words[place] = address
         self.values = values
 
-
-def launcher(launch: Launch, kernel: CompiledKernel, device: Device) -> Callable[[Sequence[int], int], None]:
-    """A function of a call's addresses and scalars, by slot, and of its stream."""
-    local, start = threading.local(), driver.cuLaunchKernelEx
-
-    def run(values: Sequence[int], stream: int) -> None:
-        try:
-            block = local.block
-        except AttributeError:
-            block = local.block = _Block(launch, kernel, device, values)
-        if values != block.values:  # a loop's allocations soon repeat
-            block.bind(values)
-        if stream != block.stream:
-            block.config.hStream = block.stream = stream
-        reply = start(block.config, block.function, block.parameters, 0)
+    def launch(self, values: Sequence[int], stream: int) -> None:
+        """`values` are a call's addresses and scalars, by slot."""
+        if not _thread.has_context:
+            _enter_context(self.index)
+        with self.lock:
+            if values != self.values:  # a loop's allocations soon repeat
+                self._bind(values)
+            if stream != self.stream:
+                self.config.hStream = self.stream = stream
+            reply = driver.cuLaunchKernelEx(self.config, self.function, self.parameters, 0)
         if reply[0]:
             _checked(reply)
-
-    return run

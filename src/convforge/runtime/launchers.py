@@ -57,7 +57,7 @@ def _launcher(launch: Launch, device: Device) -> Callable[[Sequence[int], int], 
         from . import cuda
 
         if cuda.can_launch(launch, kernel):
-            return cuda.launcher(launch, kernel, device)
+            return cuda.Block(launch, kernel, device).launch
     if any(isinstance(arg, TensorMap) for _, arg in leaves(launch.args)):
         raise RuntimeError(f"this Triton passes the parameters of {launch.label} in a way convforge does not know")
     start = despite_the_cache(lambda: kernel[launch.programs, 1, 1])

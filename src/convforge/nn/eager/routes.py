@@ -11,6 +11,7 @@ from torch import Tensor
 from ...ops.call import Call, Launcher, Output
 from ...ops.describe import Kept, describe
 from ...ops.describer import Gathered
+from ...planning.program import new_program
 from ...problem import dtypes
 from ...problem.strided import VECTOR_BYTES
 from ...runtime.device import interpreting
@@ -73,7 +74,8 @@ def _call(part: Part, unbatched: bool) -> Call:
     own, (*prologues, epilogue) = part.request.tensors, part.request.fusions
     tensors = [*own, *(epilogue.operands if epilogue else ())]
     gathered = Gathered(tensors, [*[len(own)] * (len(prologues) + 1), len(tensors)], ())
-    call, _ = describe(part.request, gathered, None, Kept())
+    # A route keeps only its launchers. Cached steps would make the garbage collector a quarter of a new size's cost.
+    call, _ = describe(part.request, gathered, None, Kept(), new_program)
     if call.program and (reason := rule.for_kernel(call.program.device, call.program.kernel)):
         raise Declined(reason)
     if unbatched:
