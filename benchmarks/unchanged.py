@@ -20,6 +20,7 @@ from rich.console import Console
 from rich.table import Table
 
 import convforge as cf
+from convforge.nn.eager import replay
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _SAMPLE_SECONDS = 0.2
@@ -78,7 +79,7 @@ class Step:
     def __init__(self, name: str, batch: int | None = None) -> None:
         self.workload = workload = WORKLOADS[name]
         with torch.device(DEVICE):
-            self.model = workload.build().train(workload.trains)
+            self.model = workload.build().to(DEVICE).train(workload.trains)
             self.x = torch.randn(batch or workload.shape[0], *workload.shape[1:])
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-4)
 
@@ -105,6 +106,7 @@ def elapsed(call: Callable[[], Any], repeats: int = 1) -> float:
 def speed(names: Annotated[list[str] | None, typer.Argument()] = None, batch: int | None = None) -> None:
     """cuDNN has its search on. The last column says what was left to PyTorch."""
     torch.backends.cudnn.benchmark = True
+    replay.load(wait=True)
     table, speed_ups = Table("", "PyTorch, ms", "enable, ms", "speed-up", "taken", "declined"), []
     for name in names or WORKLOADS:
         cf.precompile(step := Step(name, batch))
@@ -140,6 +142,7 @@ def start(name: str, precompile: bool = True, wait: bool = True, empty_cache: bo
 def sizes(name: str = "resnet50", count: int = 1000, batch: int = 2) -> None:
     """What a new image size adds to a step, and what it adds when it comes round again."""
     step, shapes = Step(name, batch), [(batch, 3, 256 + 8 * (i % 40), 256 + 8 * (i // 40)) for i in range(count)]
+    replay.load(wait=True)
     with cf.enable():
         for turn in ("first", "second"):
             added = []

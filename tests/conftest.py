@@ -14,7 +14,7 @@ from triton.runtime import interpreter
 
 from convforge.cli import app, bench, selftest
 from convforge.nn import enabling, rule
-from convforge.nn.eager import routes
+from convforge.nn.eager import replay, routes
 from convforge.ops import describer, lookup
 from convforge.ops.traced import operators
 from convforge.runtime.device import CPU
@@ -47,6 +47,7 @@ def plain_pytorch():
     yield
     enabling._any_converted = False
     enabling.disable()
+    replay.forget()
 
 
 @pytest.fixture
@@ -79,7 +80,7 @@ def fastest(request):
 @pytest.fixture
 def where(fastest, monkeypatch):
     """The same for `enable`, which there takes even fp64, so that results can be compared closely."""
-    for kind in ("convolution", "pool", "norm", "kernel"):
+    for kind in ("convolution", "type", "kernel"):
         monkeypatch.setattr(rule, f"for_{kind}", lambda *args: None)
     monkeypatch.setattr(routes, "_routes", {})
     return fastest

@@ -157,7 +157,8 @@ def test_norms_have_pytorch_s_types_and_strides(training, shape, dtype, vectors,
 
     rank, x = max(len(shape) - 2, 1), torch.randn(shape).to(where, dtype)
     layers = [getattr(nn, f"BatchNorm{rank}d")(4, affine=affine) for affine in (False, True)]
-    layers += [nn.GroupNorm(2, 4)] * (vectors == dtype or where == "cpu")
+    # On a GPU, PyTorch's gradient of a set of two halves is mostly rounding error.
+    layers += [nn.GroupNorm(2 if len(shape) > 2 else 1, 4)] * (vectors == dtype or where == "cpu")
     layers += [getattr(nn, f"InstanceNorm{rank}d")(4, affine=True, track_running_stats=True)] * (len(shape) > 2)
     calls = [(layer.to(where, vectors).train(training), each) for layer in layers for each in (x, last(x))]
     expected, close = (
@@ -262,7 +263,7 @@ def test_the_rule():
     def kept(device, dtype, tf32=False, weight=(64, 64, 3, 3), groups=1):
         return rule.for_convolution(device, dtype, tf32, weight, groups)
 
-    assert not any((kept(H100, torch.float16), kept(H100, torch.float32, True), rule.for_pool(A100, torch.float32)))
+    assert not any((kept(H100, torch.float16), kept(H100, torch.float32, True), rule.for_type(A100, torch.float32)))
     assert "without TF32" in kept(H100, torch.float32) and "fp64" in kept(H100, torch.float64, groups=64)
     for device in (A100, MI300X):
         assert "off Hopper" in kept(device, torch.bfloat16)

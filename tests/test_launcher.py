@@ -13,13 +13,18 @@ from convforge.runtime.steps import Bits, Integer, Launch, Pointer, TensorMap
 
 KERNEL = SimpleNamespace(metadata=SimpleNamespace(num_warps=4, shared=0))
 MAP = TensorMap(Pointer(1, 32, torch.float16, 16), (8, 64), (64, 1), (8, 64), (1, 1), (8, 64))
-ARGS = (Pointer(0, 16, torch.float16, 16), (-3, None, (tl.constexpr(7), Integer(2**40, wide=True))), MAP, Bits(2, False))
+ARGS = (
+    Pointer(0, 16, torch.float16, 16),
+    (-3, None, (tl.constexpr(7), Integer(2**40, wide=True))),
+    MAP,
+    Bits(2, False),
+)
 TYPES = (ctypes.c_uint64, ctypes.c_int32, ctypes.c_int64, ctypes.c_uint64, *[ctypes.c_int32] * 2, *[ctypes.c_int64] * 2)
 TYPES += (ctypes.c_int32, ctypes.c_uint64, ctypes.c_uint64)
 
 
 class Map(ctypes.c_uint64):
-    def getPtr(self):  # noqa: N802
+    def getPtr(self):
         return ctypes.addressof(self)
 
 
@@ -44,5 +49,5 @@ def test_each_launch_passes_its_own_addresses_scalars_and_stream(launches):
     block = cuda.Block(Launch("any", None, 1, ARGS), KERNEL, H100)
     calls = [([2**47, 4096, -5], 0), ([2**47, 4096, -5], 8), ([256, 8192, 9], 8), ([256, 4096, 9], 0)]
     for values, stream in calls:
-        block.launch(values, stream)
+        block(values, stream)
     assert launches == [[s, x + 16, -3, 2**40, y + 32, 0, 0, 0, 0, bits, 0, 0] for (x, y, bits), s in calls]

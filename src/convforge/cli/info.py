@@ -6,6 +6,7 @@ import torch
 import typer
 
 from .. import __version__, kernels
+from ..nn.eager import replay
 from ..planning import store
 from ..runtime.device import Device, describe
 from ..workloads.machine import chip_facts, device_name, version
@@ -19,6 +20,12 @@ def _compiled_kernels(device: Device) -> str:
     return triton.knobs.cache.dir
 
 
+def _replay() -> str:
+    if replay.load(wait=True):
+        return "repeated calls skip Python"
+    return f"every call goes through Python, since {replay.build().fault}"
+
+
 def show(device: torch.device) -> None:
     found, facts = describe(device), {"Device": device_name(device)}
     if device.type == "cuda":
@@ -30,5 +37,7 @@ def show(device: torch.device) -> None:
     entries = [path.stem == str(kernels.VERSION) for path in store.shelf(found).glob("*/*.json")]
     facts["Tuning store"] = f"{store.folder()}, {sum(entries)} entries for this device, {entries.count(False)} stale"
     facts["Compiled kernels"] = _compiled_kernels(found)
+    if found.backend == "cuda":
+        facts["Under enable"] = _replay()
     for name, value in facts.items():
         typer.echo(f"{name + ':':<18}{value}")

@@ -14,7 +14,7 @@ from ..runtime.device import Device
 from ..runtime.steps import Step
 
 SPARE_WORKSPACE = 64_000_000  # bytes that a plan may use beyond the size of its own tensors
-_SCRATCH_ALIGNMENT = 256
+SCRATCH_ALIGNMENT = 256
 
 
 @dataclass
@@ -29,7 +29,7 @@ class PlanBuilder:
         """A tensor in the workspace, whose innermost axis is padded to a multiple of `pitch`."""
         padded = [cdiv(size, pitch) * pitch if axis == order[-1] else size for axis, size in enumerate(sizes)]
         tensor = Strided(WORKSPACE, dtype, tuple(sizes), dense_strides(padded, order), self.workspace_bytes)
-        self.workspace_bytes += cdiv(math.prod(padded) * dtype.itemsize, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        self.workspace_bytes += cdiv(math.prod(padded) * dtype.itemsize, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
         return tensor
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from . import rule
-from .eager import override, scopes
+from .eager import override, replay, scopes
 from .usage import Usage
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -18,6 +18,7 @@ _any_converted = False
 
 def _activate(active: Iterable[scopes.Scope]) -> None:
     """With nothing to do, our kernels leave the dispatcher, and cost a call nothing."""
+    replay.collect()
     scopes.active = tuple(active)
     if (scopes.active or _any_converted) and not rule.switched_off():
         override.install()
@@ -26,7 +27,7 @@ def _activate(active: Iterable[scopes.Scope]) -> None:
 
 
 def enable(*, wait: bool = True) -> Usage:
-    """From here on, in every thread, PyTorch's convolutions and pools run on convforge. `with` ends it after a block.
+    """From here on, in every thread, PyTorch's convolutions, pools and norms run on convforge. `with` ends it.
 
     A call that convforge cannot run, or is not known to win, stays PyTorch's; the result says which and why.
     With `wait=False` PyTorch also serves each problem until its kernels are compiled.
@@ -38,7 +39,7 @@ def enable(*, wait: bool = True) -> Usage:
         with override.lock:
             _activate(each for each in scopes.active if each is not scope)
 
-    scope = scopes.Scope(wait, weakref.ref(usage := Usage(leave)))
+    scope = scopes.Scope(wait, weakref.ref(usage := Usage(leave, replay.collect)))
     with override.lock:
         # A scope whose usage is gone can never end, and so hides the earlier ones of its kind.
         endless = [each for each in scopes.active if each.usage() is None]

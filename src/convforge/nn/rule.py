@@ -18,21 +18,16 @@ def switched_off() -> bool:
     return os.environ.get("CONVFORGE_DISABLE", "0") not in ("", "0")
 
 
-def for_pool(device: Device, dtype: torch.dtype) -> str | None:
-    """Why PyTorch keeps the call, if it does."""
+def for_type(device: Device, dtype: torch.dtype) -> str | None:
+    """Why PyTorch keeps a pool or a norm, if it does."""
     if device.is_gpu and dtype == torch.float64:
         return "convforge is not known to win in fp64"
     return None
 
 
-def for_norm(device: Device) -> str | None:
-    """Likewise."""
-    return "convforge is not known to win on norms" if device.is_gpu else None
-
-
 def for_convolution(device: Device, dtype: torch.dtype, tf32: bool, weight: Sequence[int], groups: int) -> str | None:
     """Likewise. `weight` is the filter's shape."""
-    if (reason := for_pool(device, dtype)) or not device.is_gpu:
+    if (reason := for_type(device, dtype)) or not device.is_gpu:
         return reason
     if groups > 1 and weight[0] // groups * weight[1] <= _MAX_PAIRS:
         return None
@@ -57,5 +52,5 @@ def for_call(where: torch.device, dtype: torch.dtype, weight: Sequence[int] | No
     except ValueError as error:
         return str(error)
     if weight is None:
-        return for_pool(device, dtype)
+        return for_type(device, dtype)
     return for_convolution(device, dtype, dtypes.resolve_precision(None, where) == "tf32", weight, groups)

@@ -29,8 +29,8 @@ _UNLISTED = [Outcome("further problems", ("",), ("various",)), Outcome("further 
 class Usage:
     """What `enable` returns. Print it for each distinct problem's calls, and its kernel or why PyTorch kept it."""
 
-    def __init__(self, leave: Callable[[], None]) -> None:
-        self._leave = leave
+    def __init__(self, leave: Callable[[], None], collect: Callable[[], None]) -> None:
+        self._leave, self._collect = leave, collect
         self._calls: dict[Outcome, int] = collections.defaultdict(int)
 
     def __enter__(self) -> Self:
@@ -39,25 +39,29 @@ class Usage:
     def __exit__(self, *raised: Any) -> None:
         self._leave()
 
-    def _count(self, outcome: Outcome) -> None:
+    def _count(self, outcome: Outcome, calls: int) -> None:
         if len(self._calls) >= _MAX_OUTCOMES and outcome not in self._calls:
             outcome = _UNLISTED[outcome.reason is not None]
-        self._calls[outcome] += 1
+        self._calls[outcome] += calls
+
+    def _counted(self) -> list[tuple[Outcome, int]]:
+        self._collect()
+        return [*self._calls.copy().items()]
 
     @property
     def taken(self) -> int:
         """How many of PyTorch's calls ran on convforge. A layer's backward pass is one."""
-        return sum(calls for outcome, calls in self._calls.copy().items() if outcome.reason is None)
+        return sum(calls for outcome, calls in self._counted() if outcome.reason is None)
 
     @property
     def declined(self) -> int:
         """How many PyTorch kept."""
-        return sum(calls for outcome, calls in self._calls.copy().items() if outcome.reason is not None)
+        return sum(calls for outcome, calls in self._counted() if outcome.reason is not None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the problems and their calls, taken or not, as a list for `convforge bench`, `tune` and `list`."""
         counts: dict[Case, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-        for outcome, calls in self._calls.copy().items():
+        for outcome, calls in self._counted():
             if isinstance(outcome.problem, Case) and outcome.directions:
                 counts[outcome.problem].update(dict.fromkeys(outcome.directions, calls))
         records = (
@@ -68,7 +72,7 @@ class Usage:
 
     def __str__(self) -> str:
         rows: dict[Case | str, collections.Counter[tuple[str, str]]] = collections.defaultdict(collections.Counter)
-        for outcome, calls in self._calls.copy().items():
+        for outcome, calls in self._counted():
             ways = outcome.kernels or [f"PyTorch: {outcome.reason}"] * len(outcome.directions)
             rows[outcome.problem].update(dict.fromkeys(zip(outcome.directions, ways, strict=True), calls))
         lines = [f"convforge took {self.taken:,} calls and declined {self.declined:,}."]

@@ -3,9 +3,9 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,14 +17,30 @@ from ..problem.norm import NormGeometry
 from ..problem.pool import PoolGeometry
 from ..runtime.launchers import Runner, allocator
 
-# Takes a call's tensors and perhaps its `out`, and returns its results.
-Launcher: TypeAlias = Callable[..., list[torch.Tensor]]
-
 
 class Output(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+
+
+class Launcher(NamedTuple):
+    """Takes a call's tensors and returns its results. It holds only what a launch needs, so very many may be kept."""
+
+    runner: Runner
+    device: torch.device
+    outputs: tuple[Output, ...]
+    workspace_bytes: int
+    numbers: tuple[Any, ...]
+    bits: tuple[int, ...]
+
+    def __call__(self, tensors: list[torch.Tensor], outs: Sequence[torch.Tensor | None] = ()) -> list[torch.Tensor]:
+        runner, device, outputs, workspace_bytes, numbers, bits = self
+        allocate = allocator(device)
+        results = _results(allocate, outputs, outs) if outs or len(outputs) > 1 else [allocate(*outputs[0])]
+        workspace = allocate((workspace_bytes,), (1,), torch.uint8) if workspace_bytes else None
+        runner(tensors + results, numbers, bits, workspace)
+        return results
 
 
 class Bound(NamedTuple):
@@ -65,17 +81,15 @@ class Call:
     def _has_data(self) -> bool:
         return self.device.type != "meta"
 
-    @property
+    @functools.cached_property
     def launcher(self) -> Launcher:
-        """Compiles the program. It holds only what a launch needs, so very many may be kept."""
-        assert self.program is not None
-        runner, size, numbers, bits = self.program.runner, self.program.workspace_bytes, self.numbers, self.bits
-        return functools.partial(_launch, runner, self.device, self.outputs, size, numbers, bits)
+        """Compiles the program."""
+        program: Any = self.program
+        return Launcher(program.runner, self.device, self.outputs, program.workspace_bytes, self.numbers, self.bits)
 
     def launch(self, tensors: list[torch.Tensor], outs: Sequence[torch.Tensor | None] = ()) -> list[torch.Tensor]:
-        if (program := self.program) is not None and self._has_data:
-            size = program.workspace_bytes
-            return _launch(program.runner, self.device, self.outputs, size, self.numbers, self.bits, tensors, outs)
+        if self.program is not None and self._has_data:
+            return self.launcher(tensors, outs)
         results = _results(allocator(self.device), self.outputs, outs)
         kinds = [member.kind for member in self.function.trace.members] + ["sum"] * len(results)
         # A sum of nothing is 0, and a mean of nothing is NaN.
@@ -84,20 +98,3 @@ class Call:
 
 def _results(allocate: Any, outputs: Sequence[Output], outs: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
     return [allocate(*output) if out is None else out for output, out in itertools.zip_longest(outputs, outs)]
-
-
-def _launch(
-    runner: Runner,
-    device: torch.device,
-    outputs: Sequence[Output],
-    workspace_bytes: int,
-    numbers: Sequence[Any],
-    bits: Sequence[int],
-    tensors: list[torch.Tensor],
-    outs: Sequence[torch.Tensor | None] = (),
-) -> list[torch.Tensor]:
-    allocate = allocator(device)
-    results = _results(allocate, outputs, outs) if outs or len(outputs) > 1 else [allocate(*outputs[0])]
-    workspace = allocate((workspace_bytes,), (1,), torch.uint8) if workspace_bytes else None
-    runner(tensors + results, numbers, bits, workspace)
-    return results

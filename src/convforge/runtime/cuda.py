@@ -173,7 +173,7 @@ class Block:
                 words[place] = address
         self.values = values
 
-    def launch(self, values: Sequence[int], stream: int) -> None:
+    def __call__(self, values: Sequence[int], stream: int) -> None:
         """`values` are a call's addresses and scalars, by slot."""
         if not _thread.has_context:
             _enter_context(self.index)

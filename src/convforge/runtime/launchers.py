@@ -57,32 +57,29 @@ def _launcher(launch: Launch, device: Device) -> Callable[[Sequence[int], int], 
         from . import cuda
 
         if cuda.can_launch(launch, kernel):
-            return cuda.Block(launch, kernel, device).launch
+            return cuda.Block(launch, kernel, device)
     if any(isinstance(arg, TensorMap) for _, arg in leaves(launch.args)):
         raise RuntimeError(f"this Triton passes the parameters of {launch.label} in a way convforge does not know")
     start = despite_the_cache(lambda: kernel[launch.programs, 1, 1])
     return lambda values, stream: start(*_triton_arguments(launch, values, lambda a, p: a + p.offset), stream=stream)
 
 
-def _on_gpu(launches: Sequence[Launch], device: Device) -> Runner:
-    index = device.index
-    with torch.cuda.device(index):
-        launchers = [_launcher(launch, device) for launch in launches]
-    address_of = torch.Tensor.data_ptr
-    current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+class OnGpu:
+    def __init__(self, launches: Sequence[Launch], device: Device) -> None:
+        self.index = device.index
+        with torch.cuda.device(device.index):
+            self.launchers = tuple(_launcher(launch, device) for launch in launches)
 
-    def run(tensors: list[torch.Tensor], numbers: Any, bits: Sequence[int], workspace: torch.Tensor | None) -> None:
-        if current_device() != index:
-            with torch.cuda.device(index):
-                return run(tensors, numbers, bits, workspace)
-        values = [*map(address_of, tensors), *bits]
+    def __call__(self, tensors: list[torch.Tensor], numbers: Any, bits: Sequence[int], workspace: Any) -> None:
+        if torch._C._cuda_getDevice() != self.index:
+            with torch.cuda.device(self.index):
+                return self(tensors, numbers, bits, workspace)
+        values = [*map(torch.Tensor.data_ptr, tensors), *bits]
         if workspace is not None:
             values.append(workspace.data_ptr())
-        stream = current_stream(index)
-        for start in launchers:
+        stream = torch._C._cuda_getCurrentRawStream(self.index)
+        for start in self.launchers:
             start(values, stream)
-
-    return run
 
 
 def _element_at(tensor: torch.Tensor, pointer: Pointer) -> torch.Tensor:
@@ -108,4 +105,4 @@ def _on_host(steps: Sequence[Step]) -> Runner:
 def prepare(steps: Sequence[Step], device: Device) -> Runner:
     """Compile every step, so that a failure comes before the first launch."""
     launches = [step for step in steps if isinstance(step, Launch)]
-    return _on_gpu(launches, device) if device.is_gpu else _on_host(steps)
+    return OnGpu(launches, device) if device.is_gpu else _on_host(steps)

@@ -41,7 +41,7 @@ def _translate(
     n, c, *lengths = x.shape
     case = unwindowed(operation.name, SHORT_NAMES[x.dtype], n, c, tuple(lengths), options.groups, **more)
     part = Part("forward" if dy is None else "backward_data", request, tuple(places.values()))
-    return Translation(case, [part], rule.for_norm(describe(x.device)), finish=finish)
+    return Translation(case, [part], rule.for_type(describe(x.device), x.dtype), finish=finish)
 
 
 def _order(x: Tensor, preserves: bool) -> tuple[int, ...]:

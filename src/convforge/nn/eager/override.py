@@ -10,16 +10,17 @@ import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
 from ...runtime.launchers import in_host_step
-from . import scopes
+from . import replay, scopes
 from .routes import OPERATORS, route_for
 
 lock = threading.RLock()  # over `scopes.active` and the registration
 
 _library: torch.library.Library | None = None
+_replaying = False
 _retired: collections.deque[Any] = collections.deque(maxlen=4096)  # another thread may be on its way into one
 
 
-def _kernel(name: str, theirs: Any) -> Callable[..., Any]:
+def _kernel(name: str, theirs: Any, replayable: bool) -> Callable[..., Any]:
     def kernel(keys: Any, *args: Any) -> Any:
         if torch._C._has_torch_function(args):  # a subclass has had its turn, above the dispatcher
             with torch._C.DisableTorchFunction():
@@ -27,20 +28,24 @@ def _kernel(name: str, theirs: Any) -> Callable[..., Any]:
         if in_host_step.get() or not ((active := scopes.active) or scopes.in_converted_model()):
             return theirs(keys, *args)
         route = route_for(name, args)
-        results: list[Any] = []
+        made: list[Any] = []
         outcome = route.outcome if route.calls is None else route.settle(not active or active[-1].wait)
         try:
             for part in (outcome.reason is None and route.launchers) or ():
-                results += [None] if part is None else part[0]([args[place] for place in part[1]])
+                made += [None] if part is None else part[0]([args[place] for place in part[1]])
         except Exception as error:
-            results, outcome = [], route.failed(error)
-        for scope in active:
-            if (usage := scope.usage()) is not None:
-                usage._count(outcome)
-        if not results:
+            made, outcome = [], route.failed(error)
+        scopes.count(active, outcome)
+        results = made if not made or route.finish is None else route.finish(args, made)
+        if replayable and active:
+            if _replaying and outcome is route.outcome and route.calls is None:
+                replay.learn(route, name, args, made, results)
+            elif not _replaying and replay.load():
+                with lock:
+                    if scopes.active:
+                        install()
+        if not made:
             return theirs(keys, *args)
-        if route.finish is not None:
-            results = route.finish(args, results)
         return results[0] if len(results) == 1 else tuple(results)
 
     # Between a compiled model's graphs, Dynamo would trace it.
@@ -48,24 +53,36 @@ def _kernel(name: str, theirs: Any) -> Callable[..., Any]:
     return kernel
 
 
+def _register(library: torch.library.Library, name: str, key: str) -> None:
+    operator, covers = getattr(torch.ops.aten, name).default, _replaying and key == replay.KEY
+    kernel = _kernel(name, torch.library.get_kernel(operator, key).call_boxed, key == replay.KEY)
+    if covers:
+        replay.library.keep_theirs(name.encode(), key.encode())
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+        library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
+    _retired.append(torch.library.get_kernel(operator, key))
+    if covers:
+        replay.library.cover(name.encode(), key.encode())
+
+
 def install() -> None:
-    global _library
-    if _library is not None:
+    """Only `enable` replays calls, since it takes Python to see whether a converted model has made one."""
+    global _library, _replaying
+    replays = replay.library is not None and bool(scopes.active)
+    if _library is not None and replays == _replaying:
         return
-    _library = torch.library.Library("aten", "IMPL")
+    remove()
+    _library, _replaying = torch.library.Library("aten", "IMPL"), replays
     for name in OPERATORS:
-        operator = getattr(torch.ops.aten, name).default
         for key in ("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",):  # ROCm's key is CUDA too
-            if key == "CPU" and name.startswith(("cudnn", "miopen")):
-                continue
-            kernel = _kernel(name, torch.library.get_kernel(operator, key).call_boxed)
-            with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-                _library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
-            _retired.append(torch.library.get_kernel(operator, key))
+            if key == "CUDA" or not name.startswith(("cudnn", "miopen")):
+                _register(_library, name, key)
 
 
 def remove() -> None:
-    global _library
+    global _library, _replaying
+    if _replaying:
+        replay.library.uncover()
     if _library is not None:
         _library._destroy()
-        _library = None
+    _library, _replaying = None, False

@@ -102,7 +102,7 @@ def _translate(
         case = f"adaptive {case.op} {case.dtype} {joined(x.shape)} to {joined(options.kernel_size.counts)}"
     request = Request(pooling, tuple(tensors), (None, None), options, None, None, None)
     part = Part("backward_data" if backward else "forward", request, tuple(read))
-    return Translation(case, [part], rule.for_pool(describe(x.device), x.dtype), unbatched)
+    return Translation(case, [part], rule.for_type(describe(x.device), x.dtype), unbatched)
 
 
 def _forward(kind: _Kind, rank: int, x: Tensor, *window: Any) -> Translation:

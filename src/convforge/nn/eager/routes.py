@@ -26,7 +26,7 @@ OPERATORS: dict[str, Callable[..., Translation]] = {
     **pools.OPERATORS,
     **norms.OPERATORS,
 }
-_MAX_ROUTES = 1 << 16  # a training step of ResNet-50 has 48 for each size of image
+MAX_ROUTES = 1 << 17  # a training step of ResNet-50 has 72 for each size of image
 
 _routes: dict[Hashable, "Route"] = {}
 
@@ -144,7 +144,7 @@ def route_for(name: str, args: Sequence[Any]) -> Route:
             parts.append(arg)
     if (route := _routes.get(key := tuple(parts))) is None:
         route = _new_route(name, args)
-        if len(_routes) >= _MAX_ROUTES:
+        if len(_routes) >= MAX_ROUTES:
             _routes.clear()
         _routes[key] = route
     return route

@@ -3,13 +3,13 @@
 import collections
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 
 import torch
 
-from ..usage import Usage
+from ..usage import Outcome, Usage
 
 MARK = "_convforge"  # the attribute of a converted module
 _MAX_NODES = 1 << 16
@@ -25,6 +25,12 @@ class Scope:
 
 active: tuple[Scope, ...] = ()  # the innermost last
 _nodes: collections.OrderedDict[int, None] = collections.OrderedDict()  # autograd's, that converted models have made
+
+
+def count(scopes: Iterable[Scope], outcome: Outcome, calls: int = 1) -> None:
+    for scope in scopes:
+        if (usage := scope.usage()) is not None:
+            usage._count(outcome, calls)
 
 
 def _frames() -> Iterator[FrameType]:

@@ -30,7 +30,9 @@ class Translation(NamedTuple):
     parts: Sequence[Part | None]  # None for a result that is not wanted
     refusal: str | None  # by the fixed rule
     unbatched: bool = False  # the requests have a batch of one, which the results must lose
-    finish: Any = None  # from the arguments and the parts' results, the operator's, where those differ
+    # From the arguments and the parts' results, the operator's. A replay repeats only the shapes of what it adds,
+    # and a bias's gradient.
+    finish: Any = None
     backward: Any = None  # from the results, the operator and the arguments of the call that autograd will make
 
 
