@@ -105,6 +105,16 @@ def test_precompile_meets_every_problem_of_the_step(net, x):
     assert all(route.calls is None for route in routes._routes.values())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_forward_pass_starts_on_the_kernels_of_its_gradients(dtype, where):
+    layers = [nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.GroupNorm(2, 4), nn.BatchNorm2d(4).eval()]
+    with cf.enable() as usage:
+        y = nn.Sequential(*layers).to(where, dtype)(torch.randn(2, 4, 8, 8, device=where, dtype=dtype))
+        before = set(routes._routes)
+        y.square().sum().backward()
+    assert usage.taken == 10 and set(routes._routes) == before
+
+
 @pytest.mark.parametrize("steps", [0, 1])
 def test_precompile_changes_no_state(steps, net, x):
     optimizer, cache = torch.optim.Adam(net.parameters()), []

@@ -218,10 +218,11 @@ def test_hopper_sums_its_rows(seed):
     run_some_candidate(problem, "hopper", seed, epilogue=epilogue)
 
 
-def test_very_many_slices_are_added_in_two_steps(device, monkeypatch):
+def test_very_many_slices_of_two_sums_are_added_in_two_launches(device, monkeypatch):
     monkeypatch.setattr(sums, "_SLICES_FOR_EACH_SUM", 0)
     x, w = last(integers((3, 4, 24, 20), torch.float16, device)), integers((4, 1, 3, 3), torch.float16, device)
-    problem = Sample("conv", (x, w), {"groups": 4, "epilogue": lambda y: y.sum((0, 2, 3))})
+    axes = (0, 2, 3)
+    problem = Sample("conv", (x, w), {"groups": 4, "epilogue": lambda y: (y.sum(axes), y.abs().sum(axes))})
     assert problem.plan(kernel="direct").steps.count("reduce") == 2
     run_some_candidate(problem, "direct", 0)
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -15,7 +16,7 @@ from ...problem.strided import Strided, memory_order
 from ...runtime.steps import Integer, Launch
 from ..family import PlanBuilder, cdiv, next_power_of_2
 from . import arguments, axes, moments
-from .access import Hook, Target, View, await_inputs, finish, load, unravel
+from .access import Hook, Target, await_inputs, finish, load, unravel
 
 _SLICES_FOR_EACH_SUM = 8  # past which the few programs that add them take longer than one more launch
 _WAYS = 64  # slices that a last launch adds in one round
@@ -23,7 +24,7 @@ _WAYS = 64  # slices that a last launch adds in one round
 
 @triton.jit
 def add_slices(
-    partial: View,
+    partials: tl.tuple,
     slices: tl.tensor,
     size: tl.tensor,
     sizes: tl.tuple,
@@ -34,14 +35,20 @@ def add_slices(
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
-    program = tl.program_id(0).to(tl.int64) if partial.wide else tl.program_id(0)
+    program = tl.program_id(0).to(tl.int64) if partials[0].wide else tl.program_id(0)
     flat = program * BLOCK + tl.arange(0, BLOCK)[None, :]
-    total = tl.zeros([ROWS, BLOCK], partial.dtype)
+    totals = ()
+    for i in tl.static_range(len(partials)):
+        totals += (tl.zeros([ROWS, BLOCK], partials[i].dtype),)
     for first in range(0, slices, ROWS):
-        rows = first + tl.arange(0, ROWS)[:, None]
-        total += load(partial, (rows, flat), (rows < slices, flat < size))
-    index = unravel(flat, sizes)
-    finish(epilogue, targets, (tl.sum(total, 0, keep_dims=True),), index, [flat < size for _ in index], index)
+        rows, added = first + tl.arange(0, ROWS)[:, None], ()
+        for i in tl.static_range(len(partials)):
+            added += (totals[i] + load(partials[i], (rows, flat), (rows < slices, flat < size)),)
+        totals = added
+    index, sums = unravel(flat, sizes), ()
+    for i in tl.static_range(len(totals)):
+        sums += (tl.sum(totals[i], 0, keep_dims=True),)
+    finish(epilogue, targets, sums, index, [flat < size for _ in index], index)
 
 
 def _block_shape(size: int, processors: int) -> tuple[int, int]:
@@ -52,27 +59,29 @@ def _block_shape(size: int, processors: int) -> tuple[int, int]:
 
 def add_up(builder: PlanBuilder, partial: Strided, slices: int, order: Sequence[int], then: ElementwiseProblem) -> None:
     """Add `slices` dense tensors, each with its axes in `order`, and run `then` on the total."""
-    size = math.prod(then.sizes)
+    _add_each(builder, [partial], slices, order, then)
+
+
+def _add_each(
+    builder: PlanBuilder, partials: Sequence[Strided], slices: int, order: Sequence[int], then: ElementwiseProblem
+) -> None:
+    size, device = math.prod(then.sizes), builder.device
     then = axes.regroup(then, axes.mergeable(then, order) or [[]])
-    stacked = replace(partial, sizes=(slices, size), strides=(size, 1))
-    wide = stacked.span >= 2**30
-    rows, block = _block_shape(size, builder.device.processors)
+    stacks = [replace(partial, sizes=(slices, size), strides=(size, 1)) for partial in partials]
+    wide = stacks[0].span >= 2**30
+    rows, block = _block_shape(size, device.processors)
     last = len(then.sizes) - 1
     with routed(builder, then.sizes, then.results, vector_axis=last) as targets:
         args = (
-            arguments.view(stacked, builder.device, 1)._replace(wide=tl.constexpr(wide)),
+            tuple(arguments.view(stack, device, 1)._replace(wide=tl.constexpr(wide)) for stack in stacks),
             Integer(slices, wide=wide),
             arguments.vector_length(size),
             tuple(arguments.divisor(length, wide) for length in then.sizes),
-            arguments.epilogue_hook(then.function, builder.device, last),
+            arguments.epilogue_hook(then.function, device, last),
             targets,
-            *map(tl.constexpr, (rows, block, builder.device.overlaps_launches)),
+            *map(tl.constexpr, (max(rows // next_power_of_2(len(stacks)), 1), block, device.overlaps_launches)),
         )
         builder.steps.append(Launch("reduce", add_slices, cdiv(size, block), args, {"num_warps": 8}))
-
-
-def _copy_to(total: Strided) -> ElementwiseProblem:
-    return ElementwiseProblem(total.sizes, Fused(Expression.identity(total.dtype)), (Result(total),))
 
 
 def _side_by_side(slices: int, size: int, processors: int) -> int:
@@ -106,15 +115,31 @@ def _partial(builder: PlanBuilder, result: Result, sizes: Sequence[int], order: 
     return replace(stack, sizes=stack.sizes[1:], strides=stack.strides[1:], alignment=alignment)
 
 
-def _complete(
-    builder: PlanBuilder, result: Result, partial: Strided, slices: int, order: Sequence[int], to: Strided
+def _reduce(
+    builder: PlanBuilder, results: Sequence[Result], partials: Sequence[Strided], slices: int, order: Sequence[int]
 ) -> None:
-    if result.moments:
-        size = math.prod(to.sizes)
+    first = results[0].tensor
+    if results[0].moments:
+        size = math.prod(first.sizes)
         rows, block = _block_shape(size, builder.device.processors)
-        moments.merge(builder, partial, slices, to, size, (rows // 2, block))  # a lane has three sums
+        moments.merge(builder, partials[0], slices, first, size, (rows // 2, block))  # a lane has three sums
     else:
-        add_up(builder, partial, slices, order, _copy_to(to))
+        totals = tuple(Result(result.tensor) for result in results)
+        copying = ElementwiseProblem(first.sizes, Fused(Expression.identity(first.dtype)), totals)
+        _add_each(builder, partials, slices, order, copying)
+
+
+def _complete(
+    builder: PlanBuilder, results: Sequence[Result], partials: Sequence[Strided], slices: int, order: Sequence[int]
+) -> None:
+    """Plain sums of one shape share their launches. Moments come alone."""
+    size = math.prod(results[0].tensor.sizes)
+    if (ways := _side_by_side(slices, size, builder.device.processors)) > 1:
+        fewer = [_partial(builder, result, (ways * size,), (0,)) for result in results]
+        steps = [replace(result, tensor=tensor) for result, tensor in zip(results, fewer, strict=True)]
+        _reduce(builder, steps, partials, slices // ways, (0,))
+        partials, slices = fewer, ways
+    _reduce(builder, results, partials, slices, order)
 
 
 @contextmanager
@@ -127,7 +152,8 @@ def routed(
 ) -> Iterator[tuple[Target, ...]]:
     """The targets for a kernel launched inside the block; on leaving it, the sums are completed."""
     tiling = tiling or Tiling((), (), tuple(sizes))
-    targets, pending = [], []
+    targets = []
+    pending: dict[Any, list[tuple[Result, Strided]]] = {}
     for result in results:
         tensor = result.tensor
         folds = [_folds(side, result, sizes, tiling.counts) for side in (tiling.rows, tiling.columns)]
@@ -138,12 +164,10 @@ def routed(
             kept = [axis for axis in memory_order(tensor.strides) if axis not in result.summed]
             tensor = _partial(builder, result, lengths, [*result.summed, *kept])
             plane = math.prod(lengths) * result.moments
-            pending.append((tensor, math.prod(lengths[axis] for axis in result.summed), kept, result))
+            slices = math.prod(lengths[axis] for axis in result.summed)
+            alike = slices, tuple(kept), result.tensor.sizes, result.moments and len(targets) + 1
+            pending.setdefault(alike, []).append((result, tensor))
         targets.append(arguments.target(tensor, builder.device, vector_axis, folds, plane))
     yield tuple(targets)
-    for partial, slices, order, result in pending:
-        if (ways := _side_by_side(slices, size := math.prod(result.tensor.sizes), builder.device.processors)) > 1:
-            fewer = _partial(builder, result, (ways * size,), (0,))
-            _complete(builder, result, partial, slices // ways, (0,), fewer)
-            partial, slices = fewer, ways
-        _complete(builder, result, partial, slices, order, result.tensor)
+    for (slices, order, *_), pairs in pending.items():
+        _complete(builder, [result for result, _ in pairs], [partial for _, partial in pairs], slices, order)

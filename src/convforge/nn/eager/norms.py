@@ -57,6 +57,10 @@ def _type_of(x: Tensor, *vectors: Tensor | None) -> torch.dtype:
     return next((each for each in vectors if each is not None), x).dtype
 
 
+def _wanted(*tensors: Tensor | None) -> list[bool]:
+    return [each is not None and each.requires_grad for each in tensors]
+
+
 def _masked(args: Sequence[Any], results: list[Any]) -> list[Any]:
     return [each if wanted else None for each, wanted in zip([*results, None, None], args[-1], strict=False)]
 
@@ -83,7 +87,16 @@ def _batch(route: str, *args: Any) -> Translation:
     extras = (("mean", dtype), ("rstd", dtype)) * (training or native_gpu)
     options = NormOptions((), None, eps, momentum, training, extras=extras, order=_order(x, native_gpu))
     places = {name: place for place, name in enumerate(("x", "weight", "bias", "running_mean", "running_var"))}
-    return _translate(BATCH_NORM, args, places, options, functools.partial(_batch_results, route))
+    translation = _translate(BATCH_NORM, args, places, options, functools.partial(_batch_results, route))
+
+    def backward(*made: Tensor) -> tuple[str, tuple[Any, ...]]:
+        y, mean, rstd, *reserve = translation.finish(args, [*made])
+        kept = (vectors[0], *vectors[2:], mean, rstd)
+        if route == "native" or not training:
+            return "native_batch_norm_backward", (y, x, *kept, training, eps, _wanted(x, *vectors[:2]))
+        return f"{route}_batch_norm_backward", (x, y, *kept, eps, *reserve)
+
+    return translation._replace(backward=backward)
 
 
 def _batch_backward(*args: Any) -> Translation:
@@ -125,7 +138,14 @@ def _group(*args: Any) -> Translation:
     x, weight, bias, *sizes, eps = args
     dtype = _type_of(x, weight, bias)
     options = _group_options(x, (weight, bias), sizes, eps)._replace(extras=(("mean", dtype), ("rstd", dtype)))
-    return _translate(GROUP_NORM, args, {"x": 0, "weight": 1, "bias": 2}, options, _by_image)
+
+    def backward(*made: Tensor) -> tuple[str, tuple[Any, ...]]:
+        y, mean, rstd = _by_image(args, [*made])
+        return "native_group_norm_backward", (y, x, mean, rstd, weight, *sizes, _wanted(x, weight, bias))
+
+    return _translate(GROUP_NORM, args, {"x": 0, "weight": 1, "bias": 2}, options, _by_image)._replace(
+        backward=backward
+    )
 
 
 def _group_backward(*args: Any) -> Translation:
