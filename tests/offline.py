@@ -332,6 +332,7 @@ def first_step():
 def without_gluon(cause):
     if cause == "unknown":
         triton.__version__, compiler.RELEASE = "99.0.0", "99.0"
+        torch.cuda.is_available = lambda: False  # so that it cannot be tested
     else:
         sys.modules["triton.experimental.gluon.language._semantic"] = None
     for call in ("conv", "conv_backward_data", "conv_backward_weight"):

@@ -233,6 +233,7 @@ def run_selftest(
     seed: Annotated[int, option("Another seed has other kernels.")] = 0,
     shard: Annotated[str, option("Such as 0/4, the first of four parts that can run side by side.")] = "0/1",
     case: Annotated[list[int] | None, typer.Option(min=0, help="Run only this case. May be repeated.")] = None,
+    kernel: Annotated[list[str] | None, option("Only the candidates with this in their name. May be repeated.")] = None,
     guards: Annotated[bool, option("Fence every tensor. Under compute-sanitizer, fences would hide reads.")] = True,
     device: Device = None,
 ) -> None:
@@ -240,11 +241,13 @@ def run_selftest(
     with exit_codes():
         part, parts = parse_shard(shard)
         from ..workloads.machine import choose_device
-        from .selftest import in_shard, selftest
+        from .selftest import in_shard, on_kernels, selftest
 
         if not (numbers := case or in_shard(cases, part, parts)):
             raise ValueError(f"shard {shard} has no case; expected fewer shards")
-        passed = selftest(seed, numbers, choose_device(device), 4096 * guards, parts)
+        where = choose_device(device)
+        numbers = on_kernels(seed, numbers, where, kernel) if kernel else numbers
+        passed = selftest(seed, numbers, where, 4096 * guards, parts)
     raise typer.Exit(0 if passed else 1)
 
 

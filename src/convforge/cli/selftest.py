@@ -50,6 +50,15 @@ def in_shard(count: int, shard: int, shards: int) -> list[int]:
     return [number for number in range(count) if number % KINDS % shards == shard]
 
 
+def on_kernels(seed: int, numbers: Sequence[int], device: torch.device, names: Sequence[str]) -> list[int]:
+    kernels = ((number, str(kind_of(seed, number % KINDS, describe(device)).kernel)) for number in numbers)
+    if not (found := [number for number, kernel in kernels if any(name in kernel for name in names)]):
+        raise ValueError(
+            f"no case runs a kernel with {' or '.join(names)} in its name; expected a family that runs here"
+        )
+    return found
+
+
 def selftest(seed: int, numbers: Sequence[int], device: torch.device, guard: int, shards: int) -> bool:
     """Returns whether every case passed."""
     found = describe(device)

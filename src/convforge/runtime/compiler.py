@@ -24,7 +24,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import JITCallable
 
-from . import mends
+from . import mends, vetting
 from .device import Device
 from .steps import Bits, Integer, Launch, Pointer, TensorMap, leaves, map_leaves
 
@@ -43,8 +43,7 @@ _TYPE_NAMES = {
     torch.bool: "u1",
 }
 
-# Gluon is experimental and we pass its parameters ourselves, so only known releases are trusted.
-_TRITON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
+TESTED_RELEASES = ("3.6", "3.7", "3.8", "3.9")  # any other must pass `vetting`
 RELEASE = ".".join(triton.__version__.split(".")[:2])
 # Where a tile's addresses have no order that it can see, Triton lays its lanes along the columns; 3.6 took the rows.
 LANES_ALONG_COLUMNS = RELEASE != "3.6"
@@ -63,13 +62,13 @@ def _warn_once(text: str) -> None:
 
 
 @functools.cache
-def _triton_fault() -> str | None:
-    if RELEASE not in _TRITON_RELEASES:
-        return f"the Hopper kernels need Triton {', '.join(_TRITON_RELEASES)}, and this is {triton.__version__}"
+def _triton_fault(index: int) -> str | None:
     try:
         importlib.import_module(".gluon", __package__)
     except (ImportError, AttributeError) as error:
         return f"the Hopper kernels need Gluon, which this build of Triton lacks ({error})"
+    if RELEASE not in TESTED_RELEASES and (fault := vetting.fault(index)):
+        return f"the Hopper kernels need to pass a self-test on Triton {triton.__version__}, and {fault}"
     return None
 
 
@@ -77,7 +76,7 @@ def gluon_fault(device: Device) -> str | None:
     """Why Gluon kernels cannot be used, if they cannot."""
     if not device.hopper:
         return "it needs an NVIDIA Hopper GPU"
-    if fault := _triton_fault():
+    if fault := _triton_fault(device.index):
         _warn_once(f"{fault}; convforge will use its slower portable kernels")
     return fault
 

@@ -8,13 +8,13 @@ from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language._semantic import GluonCallerContext
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from .compiler import RELEASE
+from .compiler import RELEASE, TESTED_RELEASES
 
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 _reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
-_RELEASE = gl.constexpr(RELEASE)
+_RELEASE = gl.constexpr(RELEASE if RELEASE in TESTED_RELEASES else TESTED_RELEASES[-1])  # whose spelling is used
 
 
 @builtin

@@ -26,7 +26,9 @@ def offers(problem: NormProblem, device: Device) -> list[Offer | Refusal]:
     whole = split = tiling_for(problem, problem.summed, wanted)
     if 2 in problem.summed and 0 not in problem.summed:  # a group's channels are lines of their own
         split = tiling_for(problem, [axis for axis in problem.summed if axis != 2], wanted)
-    parts = max(min(_PROGRAMS * device.processors // split.blocks, split.steps // _LEAST_STEPS), 1)
+    # A thread that keeps columns folds and concludes a vector of lines, so fewer programs should each do more.
+    programs = _PROGRAMS // (1 + split.keeps_columns) * device.processors
+    parts = max(min(programs // split.blocks, split.steps // _LEAST_STEPS), 1)
     prefers_whole = plan.gathers(problem) and _suits_whole(problem, whole, device)
     ways = [("norm_whole", whole, None), ("norm_split", split, parts)]
     replies: list[Offer | Refusal] = []

@@ -1,16 +1,18 @@
 """Fit a problem to `normalize` and `merge_sets`."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any
 
 import torch
 import triton.language as tl
 
 from ...problem.expression import ElementwiseProblem, Expression, Fused, Node, Result
 from ...problem.norm import NormProblem
-from ...problem.strided import Strided
+from ...problem.strided import VECTOR_BYTES, Strided
 from ...runtime.device import Device
 from ...runtime.steps import Bits, Integer, Launch
 from ..common import arguments
@@ -41,7 +43,7 @@ def _precise(problem: NormProblem) -> torch.dtype:
 
 
 def _vectors(tensors: Sequence[Strided | None], device: Device) -> tuple[View, ...]:
-    return tuple(arguments.view(tensor, device, None) for tensor in tensors if tensor is not None)
+    return tuple(arguments.view(tensor, device, 0) for tensor in tensors if tensor is not None)
 
 
 def _sets(problem: NormProblem, device: Device, running: Sequence[Strided], concluded: Sequence[Strided]) -> Sets:
@@ -74,13 +76,23 @@ def _batch(problem: NormProblem, tiling: NormTiling, whole: bool) -> tuple[int, 
     fits = tiling.steps * len(tensors) * problem.accumulator.itemsize <= _HELD_BYTES
     if whole and fits and 0 in problem.summed:  # only a pixel's channels take the same steps at every size
         return tiling.steps, True
-    return max(_BYTES_IN_FLIGHT // sum(tensor.dtype.itemsize for tensor in tensors), 1), False
+    in_flight = _BYTES_IN_FLIGHT * (2 if tiling.keeps_columns and problem.backward else 1)  # in half the programs
+    return max(in_flight // sum(tensor.dtype.itemsize for tensor in tensors), 1), False
 
 
 def _walk(tiling: NormTiling, per_part: int, per_set: int, batch: int, resident: bool) -> Walk:
     sizes, counts, summed = tiling.sizes, tiling.counts, tiling.lines.summed
     digits, wide = [-1, *tiling.kept, *tiling.walked], max(*sizes, lines(tiling)) >= 2**30
-    strides = tiling.lines.tensor.strides
+    vector = math.gcd(sizes[-1], VECTOR_BYTES // min(t.dtype.itemsize for t in tiling.merged.function.operands))
+
+    def numbering(axis: int, stride: int) -> Any:
+        """A thread's lines that are neighbours read their statistics as vectors."""
+        if axis in summed:
+            return None
+        if axis == len(sizes) - 1 and stride == 1:
+            return tl.constexpr(1)
+        return Integer(stride, math.gcd(stride, vector) if tiling.keeps_columns else 1, wide)
+
     return Walk(
         rows=tl.constexpr(tiling.rows),
         columns=tl.constexpr(tiling.columns),
@@ -95,9 +107,9 @@ def _walk(tiling: NormTiling, per_part: int, per_set: int, batch: int, resident:
         length=tiling.steps,
         per_part=per_part,
         height=Integer(sizes[-2], wide=wide),
-        width=arguments.vector_length(sizes[-1]),
+        width=Integer(sizes[-1], vector, sizes[-1] >= 2**31),
         per_set=(arguments.divisor(per_set),) * (per_set > 1),
-        numbering=tuple(None if axis in summed else Integer(stride, wide=wide) for axis, stride in enumerate(strides)),
+        numbering=tuple(itertools.starmap(numbering, enumerate(tiling.lines.tensor.strides))),
     )
 
 
@@ -148,10 +160,10 @@ def _launch(builder: PlanBuilder, label: str, tiling: NormTiling, args: tuple[Jo
 def _merge(builder: PlanBuilder, sets: Sets, partial: Strided, per_set: int) -> None:
     planes, parts, count = partial.sizes
     members, count = parts * per_set, count // per_set
-    shape = (256, 4) if members > 32 else (8, 64)
+    shape = (256, 1) if members > 32 else (8, 32)
     args = (sets, arguments.view(partial, builder.device, None), count, members, arguments.divisor(per_set))
     constants = map(tl.constexpr, (planes, *shape, builder.device.overlaps_launches))
-    builder.steps.append(Launch("reduce", merge_sets, cdiv(count, shape[1]), (*args, *constants), {"num_warps": 8}))
+    builder.steps.append(Launch("reduce", merge_sets, cdiv(count, shape[1]), (*args, *constants), {"num_warps": 4}))
 
 
 def _average_into(builder: PlanBuilder, problem: NormProblem, per_image: Strided, running: Strided) -> None:

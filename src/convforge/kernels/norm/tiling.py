@@ -48,10 +48,13 @@ class NormTiling:
         return [axis for axis in range(len(self.sizes)) if axis not in self.lines.summed]
 
     @property
-    def walked(self) -> list[int]:
-        """Outermost first. A side whose last tile is ragged comes first."""
-        sides = {len(self.sizes) - 2: self.rows, len(self.sizes) - 1: self.columns}
-        return sorted(self.lines.summed, key=lambda axis: not _is_ragged(self.sizes[axis], sides.get(axis, 1)))
+    def walked(self) -> tuple[int, ...]:
+        return self.lines.summed
+
+    @property
+    def keeps_columns(self) -> bool:
+        """Whether each is a line of its own, as in channels-last batch norm."""
+        return len(self.sizes) - 1 not in self.lines.summed
 
     @property
     def steady(self) -> bool:
@@ -66,10 +69,6 @@ class NormTiling:
     @property
     def steps(self) -> int:
         return math.prod(self.counts[axis] for axis in self.lines.summed)
-
-
-def _is_ragged(length: int, block: int) -> bool:
-    return length > block and length % block != 0
 
 
 def _summing(tensor: Strided, summed: Sequence[int]) -> Result:
@@ -101,9 +100,7 @@ def tiling_for(problem: NormProblem, summed: Sequence[int], gradients: Sequence[
         if 0 in summed:
             most = min(most, max(next_power_of_2(cdiv(length(last), _CHANNEL_STEPS)), 32))
         columns = block_width(next_power_of_2(length(last)) if length(last) <= _SHORT else length(last), most)
-        ragged, rows = _is_ragged(length(last), columns), AREA // columns
-        # Rows in the same line keep the blocks many. Only one side of those may be ragged.
-        fits = [run for run in spanned if length(run) >= rows and not (ragged and length(run) % rows)]
+        fits = [run for run in spanned if length(run) >= AREA // columns]  # rows in the same line keep the blocks many
         side = max(fits or [run for run in others if run not in spanned], key=length, default=[])
     else:
         columns = block_width(length(last), _KEPT_COLUMNS)

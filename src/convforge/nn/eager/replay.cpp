@@ -207,6 +207,10 @@ c10::SafeKernelFunction registered(const c10::OperatorHandle& op, const char* ke
   return op.getComputedKernelForDispatchKey(c10::parseDispatchKey(key));
 }
 
+struct Silence : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
 }  // namespace
 
 extern "C" {
@@ -229,6 +233,8 @@ void cover(const char* name, const char* key) {
   const auto op = aten(name);
   const std::lock_guard lock(state.mutex);
   state.beneath[op] = std::make_shared<Beneath>(Beneath{state.beneath[op]->theirs, registered(op, key)});
+  Silence silence;  // about overriding a kernel
+  const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
   const auto ours = c10::KernelFunction::makeFromBoxedFunction<kernel>();
   state.registrations.push_back(c10::Dispatcher::singleton().registerImpl(
       op.operator_name(), c10::parseDispatchKey(key), ours, std::nullopt, nullptr, "convforge"));
