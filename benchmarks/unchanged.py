@@ -6,6 +6,7 @@ PyTorch's dispatcher, so both sides share one process and one model.
 
 import contextlib
 import importlib
+import itertools
 import os
 import re
 import statistics
@@ -150,6 +151,40 @@ def sizes(name: str = "resnet50", count: int = 1000, batch: int = 2) -> None:
                 step.x = torch.randn(shape, device=DEVICE)
                 added.append(elapsed(step) - elapsed(step))
             print(f"{turn} time round: {statistics.median(added) * 1e3:.1f} ms at the median")
+
+
+def _gratings(count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Faint stripes under noise, with any phase. The label is one of 16 directions."""
+    labels, axis = torch.randint(16, (count, 1, 1, 1), device=DEVICE), torch.arange(64, device=DEVICE)
+    across = (labels * torch.pi / 16).cos() * axis[:, None] + (labels * torch.pi / 16).sin() * axis
+    stripes = (across + 7 * torch.rand(labels.shape, device=DEVICE)).sin()
+    return 0.1 * stripes + torch.randn(count, 3, 64, 64, device=DEVICE), labels.flatten()
+
+
+@app.command()
+def learn(steps: int = 400, seeds: int = 3) -> None:
+    """Train ResNet-18 both ways under bf16 autocast, and score it on new images with its running statistics."""
+    for seed, scope in itertools.product(range(seeds), (contextlib.nullcontext, cf.enable)):
+        torch.manual_seed(seed)
+        model = _timm("resnet18")().to(DEVICE)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, steps)
+
+        def loss_of(count: int, model: torch.nn.Module = model) -> torch.Tensor:
+            images, labels = _gratings(count)
+            with torch.autocast(DEVICE, torch.bfloat16):
+                return torch.nn.functional.cross_entropy(model(images), labels)
+
+        with scope():
+            for _ in range(steps):
+                optimizer.zero_grad()
+                loss_of(128).backward()
+                optimizer.step()
+                schedule.step()
+            with torch.no_grad():
+                model.eval()
+                loss = statistics.mean(loss_of(128).item() for _ in range(32))
+        print(f"seed {seed}, {'enable' if scope is cf.enable else 'PyTorch'}: loss {loss:.3f}")
 
 
 if __name__ == "__main__":

@@ -103,7 +103,7 @@ def run_program(
     save: Annotated[Path | None, option("Write its problems to this file, for bench, tune and list.")] = None,
     wait: Annotated[bool, option("Wait for kernels to compile, or let PyTorch run a problem meanwhile.")] = True,
 ) -> None:
-    """Run a PyTorch program, unchanged, with its convolutions and pools on convforge."""
+    """Run a PyTorch program, unchanged, with its convolutions, pools and norms on convforge."""
     with exit_codes():
         require_writable(save, None if module else Path(script))
         if not module and not Path(script).exists():
