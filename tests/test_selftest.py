@@ -55,6 +55,7 @@ def test_a_planted_fault_is_found(fault, invoke, monkeypatch):
     monkeypatch.setattr(selftest, "case", lambda *args: (sample, "cpu"))
     assert invoke("selftest", "--case", 7).exit_code == 0
     monkeypatch.setattr(Program, "runner", property(runner))
+    monkeypatch.setattr("convforge.ops.lookup._calls", {})
     result = invoke("selftest", "--case", 7)
     assert result.exit_code == 1 and "FAILED --seed 0 --case 7" in result.stdout and message in result.stdout
 
