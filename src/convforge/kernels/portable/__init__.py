@@ -106,7 +106,11 @@ def _launch(
     builder: PlanBuilder, problem: ConvProblem, tile: TileConfig, kernel: object, programs: int, args: tuple
 ) -> None:
     device, step = builder.device, _step(problem, builder.device)
-    args = (*args, *map(tl.constexpr, (tile.m, tile.n, step)), *products.constants(problem, device))
+    if problem.direction is Direction.BACKWARD_WEIGHT:
+        even = problem.sizes[1] % tile.m == 0
+    else:
+        even = problem.depth % step == problem.columns % tile.n == 0
+    args = (*args, *map(tl.constexpr, (tile.m, tile.n, step, even)), *products.constants(problem, device))
     stage_bytes = (tile.m + tile.n) * step * max(problem.dtype.itemsize, 2)
     stages = products.stages(problem, device, stage_bytes)
     warps = tile.warps * (2 if device.is_rdna and problem.dtype == torch.float64 else 1)  # or it would spill
