@@ -100,6 +100,15 @@ def hopper_tiles(call):
     print(len(seen))
 
 
+def sources():
+    kept, x, w = last(1, 96, 2, 240, 416), last(1, 96, 4, 240, 416), last(96, 96, 3, 3, 3)
+    skip, wide = last(8, 128, 64, 64), last(128, 256, 3, 3)
+    calls = [(cf.cat((kept, x), 2), w), (cf.cat((skip, skip)), wide), (cf.upsample(skip, 2), wide[:, :128])]
+    for image, filters in (*calls, (cf.cat((skip.contiguous(), skip)), wide)):
+        compiled(chosen := program(cf.plan(cf.conv, image, filters, padding=1), devices.H100))
+        print(chosen.kernel.split("_")[0], chosen.workspace_bytes >> 20)
+
+
 def block(total, scale, skip):
     y = F.silu(total.float() * scale) + skip
     return y, y.sum([axis for axis in range(y.dim()) if axis != 1])

@@ -33,6 +33,10 @@ def test_hopper_compiles_every_rank_type_and_hook():
     assert int(offline("variety", "H100", "hopper")) >= 12
 
 
+def test_hopper_copies_no_source_that_lies_channels_last():
+    assert offline("sources").splitlines() == ["hopper 0", "hopper 0", "upsampled 0", "copied 16"]
+
+
 def test_hopper_compiles_the_moments_that_follow_a_result():
     assert offline("moments").count("hopper_") == 2
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import fusions, nn, reference
     from .fusion.binding import fuse
+    from .fusion.sources import cat, upsample
     from .nn import convert, disable, enable, precompile
     from .ops import (
         avg_pool,
@@ -35,6 +36,7 @@ __all__ = [
     "avg_pool",
     "avg_pool_backward",
     "batch_norm",
+    "cat",
     "channel_norm",
     "check",
     "conv",
@@ -58,10 +60,12 @@ __all__ = [
     "scale_tensor",
     "set_tensor",
     "tensor_op",
+    "upsample",
 ]
 
 _HOMES = {
     "fuse": ".fusion.binding",
+    **dict.fromkeys(("cat", "upsample"), ".fusion.sources"),
     "plan": ".ops.plans",
     "Plan": ".ops.plans",
     "check": ".reference",

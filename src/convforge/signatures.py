@@ -10,6 +10,7 @@ import torch
 
 from .fusion import tensor_ops
 from .fusion.binding import Fusion, as_fusion, as_number, as_tensor, as_writable, fuse
+from .fusion.sources import Concatenated, Upsampled, as_prologue
 from .problem import dtypes
 from .problem.geometry import CONV, CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHT, CONV_TRANSPOSE, Operation
 from .problem.norm import BATCH_NORM, CHANNEL_NORM, GROUP_NORM, INSTANCE_NORM, Normalization
@@ -85,7 +86,12 @@ def conv(
 
     x is [N, C, ...] and w is [K, C / groups, ...], unless `layouts` names other axes for x, w and y.
     `padding` is an int, an int or a (left, right) pair for each axis, "valid" or "same".
+    x may also be what `cat` or `upsample` returns.
     """
+    if isinstance(x, (Concatenated, Upsampled)):
+        if x_op is not None:
+            raise ValueError("x_op is given with cat or upsample; expected it only with a plain tensor")
+        x, x_op = as_prologue(x, layouts, groups)
     options = (stride, padding, dilation, groups, layouts, padding_mode)
     return _convolution(CONV, x, w, bias, (x_op, w_op, epilogue), options, precision, out_dtype, out)
 

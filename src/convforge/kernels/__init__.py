@@ -60,6 +60,13 @@ def families(kind: type, device: Device) -> tuple[Family, ...]:
     return table[kind]
 
 
+def direct_families(problem: ConvProblem, among: Sequence[Family]) -> Sequence[Family]:
+    """Those that can be asked about a problem as it is. Only Hopper has a loader for several sources."""
+    from . import hopper
+
+    return [hopper.offers] if problem.a.sources else among
+
+
 def inner_families(problem: ConvProblem, device: Device) -> tuple[Family, ...]:
     """For a rewrite's inner problem. Only the general kernels keep NaN within one of several merged groups, and the
     naive one checks the others, so it takes every problem as given."""

@@ -18,7 +18,7 @@ def _line(node: Node) -> str:
     spec = Spec.decoded(args[0], args[2])
     steps, results = (spec.script.steps, spec.script.results) if spec.script else ((), ())
     names = [step[0].partition(".")[0] for step in steps] + ["sum" for _, axes in results if axes]
-    fused = ", ".join(name for name in names if name not in _UNSAID)
+    fused = ", ".join(name for name in ["cat"] * bool(spec.joined) + names if name not in _UNSAID)
     shapes = " by ".join(str(tuple(value(each).shape)) for each in args[1][: 2 if "conv" in spec.name else 1])
     return f"{spec.name} {shapes}" + (f": {fused}" if fused else "")
 

@@ -2,6 +2,8 @@
 
 import torch
 
+from ..fusion.binding import Fusion
+from ..fusion.sources import assembly_in
 from ..problem import dtypes
 from ..problem.geometry import Operation
 from ..signatures import Request
@@ -21,10 +23,13 @@ def under_autocast(request: Request) -> Request:
     """Only a convolution is cast. Its bias keeps its type, since it is added to the fp32 sum."""
     if not isinstance(request.operation, Operation):
         return request
-    a, b, *bias = request.tensors
+    (a, b, *bias), fusions = request.tensors, request.fusions
     kind = "cuda" if a.is_cuda else a.device.type  # the first builds no objects
     if kind != "meta" and torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
-        a, b = [t.to(dtype=dtype) if t.dtype is not dtype and t.dtype in _CAST else t for t in (a, b)]
+        assembly = assembly_in(fusions[0])
+        factors = (a, b, *fusions[0].operands) if fusions[0] and assembly else (a, b)
+        a, b, *others = [t.to(dtype=dtype) if t.dtype is not dtype and t.dtype in _CAST else t for t in factors]
+        fusions = (Fusion(assembly, tuple(others)), *fusions[1:]) if assembly else fusions
         bias = [t.float() if t.dtype in dtypes.HALF and t.dtype is not dtype else t for t in bias]
-    return Request(request.operation, (a, b, *bias), *request[2:])
+    return Request(request.operation, (a, b, *bias), fusions, *request[3:])

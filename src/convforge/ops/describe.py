@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..fusion.sources import assembly_in
 from ..planning.program import program_for
 from ..problem import dtypes, indices, norm, outputs
 from ..problem.conv import ConvProblem
@@ -37,7 +38,9 @@ def _convolution(describer: Describer, operation: Operation, kept: Kept) -> tupl
     dtypes.require_pair(operation.names[:2], a.dtype, b.dtype)
     describer.require_device(operation.names[1], b)
     tf32 = dtypes.resolve_precision(request.precision, a.device) == "tf32" and a.dtype == torch.float32
-    geometry, order = resolve_with_order(operation, a, b, request.options)
+    assembly = assembly_in(request.fusions[0])
+    whole = assembly.like([describer.tensors[slot] for slot in describer.source_slots()]) if assembly else a
+    geometry, order = resolve_with_order(operation, whole, b, request.options)
     direction, accumulator = operation.direction, dtypes.accumulator(a.dtype)
     frames = [Frame(geometry.sizes(role), geometry.layouts[role]) for role in direction.value]
     shape, layout = geometry.shape(direction.value[2]), geometry.layouts[direction.value[2]]
@@ -58,7 +61,7 @@ def _convolution(describer: Describer, operation: Operation, kept: Kept) -> tupl
     problem = ConvProblem(
         direction,
         geometry.window,
-        describer.operand(0, frames[0], prologues[0]),
+        describer.assembled(assembly, frames[0]) if assembly else describer.operand(0, frames[0], prologues[0]),
         describer.operand(1, frames[1], prologues[1], transpose=direction is Direction.BACKWARD_DATA),
         frames[2].sizes,
         _keeping_input(fused, accumulator) if kept.value else fused,

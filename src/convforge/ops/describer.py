@@ -9,15 +9,16 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from ..fusion.binding import Fusion
+from ..fusion.sources import Assembly, assembly_in
 from ..fusion.trace import Value, trace, unchanged
 from ..planning.program import Program
 from ..problem import Problem, dtypes, outputs
-from ..problem.conv import ConvProblem, Operand
+from ..problem.conv import ConvProblem, Operand, Source
 from ..problem.expression import ElementwiseProblem, Fused, Result, Scalar
 from ..problem.geometry import Resolved
 from ..problem.layout import Layout
 from ..problem.outputs import Member
-from ..problem.strided import VECTOR_BYTES, Strided, dense_strides
+from ..problem.strided import VECTOR_BYTES, WORKSPACE, Strided, dense_strides
 from ..runtime.device import Device, target
 from ..runtime.device import describe as describe_device
 from ..runtime.launchers import scalar_bits
@@ -97,7 +98,7 @@ class Describer:
 
     def prologue(self, argument: str, slot: int) -> Bound | None:
         fusion, factor = self.request.fusions[slot], self.tensors[slot]
-        if fusion is None:
+        if fusion is None or assembly_in(fusion):
             return None
         wide, stored = dtypes.accumulator(factor.dtype), [factor.dtype]
         value = Value(factor, wide, outputs.value_type(wide, factor.dtype, stored))
@@ -178,6 +179,23 @@ class Describer:
             self.strided(slot, frame, self.tensors[slot].stride()), prologue and self.fused(prologue, frame)
         )
         return operand.mapped(lambda tensor: tensor.permuted(order))
+
+    def source_slots(self) -> list[int]:
+        return [0, *range(*self.gathered.ends[:2])]
+
+    def assembled(self, assembly: Assembly, frame: Frame) -> Operand:
+        layout: Any = frame.layout
+        dtype, sources = self.tensors[0].dtype, []
+        for slot, repeats in zip(self.source_slots(), assembly.repeats, strict=True):
+            self.require_device("a source", tensor := self.tensors[slot])
+            dtypes.require("the dtype of a source", tensor.dtype, (dtype,))
+            own = Frame(layout.sizes("a source", tensor.shape, frame.sizes[0]), layout)
+            times = dict(zip(layout.letters, repeats, strict=True))
+            inner = tuple(times.get(letter, 1) for letter in layout.canonical)
+            sources.append(Source(self.strided(slot, own, tensor.stride()), inner))
+        strides = dense_strides(frame.sizes, (1, *range(3, len(frame.sizes)), 0, 2))
+        seam = layout.canonical.index(layout.letters[assembly.dim])
+        return Operand(Strided(WORKSPACE, dtype, frame.sizes, strides), None, tuple(sources), seam)
 
     def call(self, problem: Problem, *rest: Any) -> tuple[Call, bool]:
         """The call, and whether it may be kept for later requests with the same key."""

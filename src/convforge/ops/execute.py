@@ -1,6 +1,7 @@
 """Run a request, under autocast and autograd where they are on."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import signatures
 from ..fusion.derive import derive
+from ..fusion.sources import assembly_in
 from ..problem import dtypes
 from ..problem.conv import ConvProblem
 from ..problem.norm import Normalization
@@ -78,10 +80,10 @@ def _recorded(
     if any(call.prologues) and tensors[0].is_floating_point():
         # Each factor's gradient needs the other as it was multiplied, so prologues become calls of their own.
         factors = [
-            t if op is None else _run_as_is(signatures.elementwise(op.fn, t, *op.operands, out_dtype=t.dtype))
-            for t, op in zip(request.tensors[:count], request.fusions, strict=False)
+            _run_as_is(signatures.elementwise(op.fn, t, *op.operands, out_dtype=t.dtype)) if op and traced else t
+            for t, op, traced in zip(request.tensors, request.fusions, call.prologues, strict=False)
         ]
-        fusions = (*[None] * count, request.fusions[count])
+        fusions = tuple(None if traced else op for op, traced in zip_longest(request.fusions, call.prologues))
         request = request._replace(tensors=(*factors, *request.tensors[count:]), fusions=fusions)
         results = perform(request, *look_up(request, kernel), kernel)
         return results if isinstance(results, tuple) else [results]
@@ -95,34 +97,44 @@ def _recorded(
         reads = derive(trace.expression, len(trace.leaves), wanted, tuple(range(len(trace.members)))).reads
         return norm_gradients.recorded(_run_as_is, request, leaves, reads, kernel)
     factors, leaves = tensors[:count], _leaves(call.function, tensors, min(count, 1))
-    needs = [any(t.requires_grad for t in factors)] * min(count, 1) + [leaf.requires_grad for leaf in leaves]
+    assembly = assembly_in(request.fusions[0])
+    others = request.fusions[0].operands if request.fusions[0] and assembly else ()
+    needs = [any(t.requires_grad for t in (*factors, *others))] * min(count, 1) + [
+        leaf.requires_grad for leaf in leaves
+    ]
     wanted = tuple(i for i, need in enumerate(needs) if need)
     reads = derive(trace.expression, len(needs), wanted, tuple(range(len(trace.members)))).reads
     kept = Kept(request.operation is MAX_POOL and 0 in wanted, count > 0 and 0 in reads)
     if any(kept):
         call, tensors, _ = look_up(request, kernel, kept)
     factors = factors if master is None else [factors[0], master]
-    return _Recorded.apply((call, tensors, wanted, reads, kept), *factors, *leaves)[: call.returned]
+    return _Recorded.apply((call, tensors, wanted, reads, kept, assembly), *factors, *leaves, *others)[: call.returned]
 
 
-def _partners(call: Call, tensors: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> list[Any]:
+def _partners(call: Call, tensors: Sequence[torch.Tensor], results: Sequence[Any], needs: Sequence[bool]) -> list[Any]:
     """For each factor, the tensor that its gradient reads: the other factor, or a maximum's indices."""
     problem = call.problem
     if isinstance(problem, ConvProblem):
-        return [tensors[1 - i] if tensors[i].requires_grad else None for i in (0, 1)]
-    if isinstance(problem, PoolProblem) and problem.pooling.maximum and tensors[0].requires_grad:
+        return [tensors[1 - i] if needs[i] else None for i in (0, 1)]
+    if isinstance(problem, PoolProblem) and problem.pooling.maximum and needs[0]:
         return [tensors[1] if problem.pooling.backward else results[call.returned]]
     return [None] * len(call.prologues)
 
 
 class _Recorded(torch.autograd.Function):
-    """Takes a call's factors, and then the leaves of its function."""
+    """Takes a call's factors, the leaves of its function, and any sources of x after the first."""
 
     @staticmethod
     def forward(ctx: Any, state: tuple[Any, ...], *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        call, tensors, wanted, reads, kept = state
+        call, tensors, wanted, reads, kept, ctx.assembly = state
         results = call.launch(tensors)
-        factors = inputs[: len(call.prologues)]
+        factors, others = inputs[: len(call.prologues)], inputs[:0]
+        ctx.needs = list(ctx.needs_input_grad[1 : 1 + len(factors)])
+        if ctx.assembly:
+            end = len(inputs) + 1 - len(ctx.assembly.repeats)
+            inputs, others = inputs[:end], inputs[end:]
+            ctx.shapes = [source.shape for source in (factors[0], *others)]
+            ctx.needs[0] |= any(ctx.needs_input_grad[1 + end :])
         if factors:
             inputs = (results[-1], *inputs[len(factors) :])  # the last result is the value wherever that is read
         ctx.call, ctx.keeps_value, ctx.wanted = call, kept.value, {i: inputs[i].dtype for i in wanted}
@@ -131,7 +143,9 @@ class _Recorded(torch.autograd.Function):
         if factors and 0 in wanted:
             ctx.wanted[0] = dtypes.default_result(factors[0].dtype)
         read = (value if i in reads else None for i, value in enumerate(inputs))
-        ctx.save_for_backward(*read, *_partners(call, tensors, results))
+        ctx.save_for_backward(
+            *read, *_partners(call, tensors, results, ctx.needs), *(others if others and ctx.needs[1] else ())
+        )
         ctx.set_materialize_grads(False)
         return tuple(results)
 
@@ -147,10 +161,16 @@ class _Recorded(torch.autograd.Function):
         total = found.get(0)
         if ctx.keeps_value and (kept := grads[-1]) is not None and 0 in ctx.wanted:  # in a second derivative
             total = (kept if total is None else kept + total).to(ctx.wanted[0])
+        partners = list(saved[count:])
+        if ctx.assembly and ctx.needs[1]:  # backward weight reads one tensor, which lives only that long
+            partners[1] = ctx.assembly(*partners[1:])
         factors = [
-            gradients.of_factor(_run_as_is, call, i, total, saved[count + i], order, ctx.wide[i])
-            if total is not None and ctx.needs_input_grad[1 + i]
+            gradients.of_factor(_run_as_is, call, i, total, partners[i], order, ctx.wide[i])
+            if total is not None and ctx.needs[i]
             else None
             for i, order in enumerate(ctx.orders)
         ]
-        return None, *factors, *map(found.get, range(1, count))
+        others = []
+        if ctx.assembly:
+            factors[0], *others = gradients.of_sources(_run_as_is, ctx.assembly, ctx.shapes, factors[0])
+        return None, *factors, *map(found.get, range(1, count)), *others

@@ -1,5 +1,6 @@
 """Backward passes, made of the same differentiable calls as forward ones."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 
 from .. import signatures
 from ..fusion.derive import Replay, derive
+from ..fusion.sources import Assembly
 from ..fusion.trace import Trace
 from ..problem import dtypes
 from ..problem.conv import ConvProblem
@@ -151,6 +153,21 @@ def of_convolution(
     for i, axis in repeated.items():
         result = _fold(result, layout.letters.index(layout.canonical[3 + i]), axis)
     return result
+
+
+def of_sources(run: Run, assembly: Assembly, shapes: Sequence[Sequence[int]], whole: torch.Tensor | None) -> list[Any]:
+    """Each one's part of the whole's gradient, summed over the copies of a pixel."""
+    if whole is None:
+        return [None] * len(shapes)
+    pairs, dim, found = list(zip(shapes, assembly.repeats, strict=True)), assembly.dim, []
+    parts = whole.split([shape[dim] * repeats[dim] for shape, repeats in pairs], dim)
+    for part, (shape, repeats) in zip(parts, pairs, strict=True):
+        if max(repeats) > 1:
+            copies = part.view([n for pair in zip(shape, repeats, strict=True) for n in pair])
+            summing = functools.partial(torch.sum, dim=tuple(range(1, copies.dim(), 2)))
+            part = run(signatures.elementwise(summing, copies))
+        found.append(part)
+    return found
 
 
 def of_pool(

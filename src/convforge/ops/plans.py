@@ -7,11 +7,16 @@ from typing import Any
 import torch
 
 from .. import signatures
+from ..fusion.sources import Concatenated, Upsampled
 from ..planning.program import Candidate
 from ..signatures import Request
 from .autocast import under_autocast
 from .execute import perform
 from .lookup import look_up
+
+
+def _is_data(arg: Any) -> bool:
+    return hasattr(arg, "__dlpack__") or isinstance(arg, Concatenated | Upsampled)
 
 
 class Plan:
@@ -66,8 +71,8 @@ class Plan:
         """Run on tensors of the same description. An argument that is left out keeps its planned value."""
         merged = [kwargs.pop(name, arg) for name, arg in zip(self._names, self._args, strict=False)]
         merged += self._args[len(merged) :]
-        places = [i for i, arg in enumerate(merged) if hasattr(arg, "__dlpack__")]
-        if len(args) <= len(places) and all(hasattr(arg, "__dlpack__") for arg in args):
+        places = [i for i, arg in enumerate(merged) if _is_data(arg)]
+        if len(args) <= len(places) and all(map(_is_data, args)):
             for place, arg in zip(places, args, strict=False):
                 merged[place] = arg
         else:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from ..kernels import Family, families, inner_families
+from ..kernels import Family, direct_families, families, inner_families
 from ..kernels.family import Offer, PlanBuilder, Refusal
 from ..problem import Problem
 from ..problem.conv import ConvProblem
@@ -49,7 +49,7 @@ def _offers(
                     offer.size_class,
                     offer.fusion_rate * rewrite.scale,
                     offer.by_size or rewrite.by_size,
-                    "" if rewrite.name.startswith("{}") else offer.name.partition("_")[0],
+                    "" if rewrite.name.startswith("{}") else offer.route[1],
                     offer.passes + rewrite.rate * problem.pixels + rewrite.seconds,
                 )
 
@@ -57,13 +57,13 @@ def _offers(
 def _replies(
     problem: ConvProblem, device: Device, among: Sequence[Family], rewriters: Sequence["Rewriter"]
 ) -> list[Offer | Refusal]:
-    from ..rewrites import INNER
+    from ..rewrites import again_after
 
-    replies = [reply for family in among for reply in family(problem, device)]
+    replies = [reply for family in direct_families(problem, among) for reply in family(problem, device)]
     for rewriter in rewriters:
         found: list[Offer | Refusal] = []
         for each in rewriter(problem, device):
-            again = () if rewriter in INNER else INNER
+            again = again_after(rewriter)
             found += [each] if isinstance(each, Refusal) else _offers(each, problem, device, among, again)
         replies += _cheapest_by_name(found, "total_seconds")
     return _cheapest_by_name(replies, "rate")
@@ -73,6 +73,6 @@ def survey(problem: Problem, device: Device) -> tuple[Offer | Refusal, ...]:
     among = families(type(problem), device)
     if not isinstance(problem, ConvProblem) or device.backend == "cpu":
         return tuple(reply for family in among for reply in family(problem, device))
-    from ..rewrites import REWRITERS
+    from ..rewrites import rewriters_for
 
-    return tuple(_replies(problem, device, among, REWRITERS))
+    return tuple(_replies(problem, device, among, rewriters_for(problem)))

@@ -1,6 +1,7 @@
 """A convolution as kernels see it: `results = epilogue(sum(a * b))`."""
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,14 +16,32 @@ from .window import Window
 
 
 @dataclass(frozen=True)
+class Source:
+    tensor: Strided
+    repeats: tuple[int, ...]  # of each element, along each axis
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(map(operator.mul, self.tensor.sizes, self.repeats))
+
+
+@dataclass(frozen=True)
 class Operand:
-    """A factor of the product. A prologue has `tensor` as its first operand, and rounds back to its type."""
+    """A factor of the product. A prologue has `tensor` as its first operand, and rounds back to its type.
+
+    A forward problem's image may instead have sources, one after another along the axis `seam`. Then `tensor` only
+    describes a channels-last copy that nobody has made, and only Hopper and `rewrites.assembled` are asked.
+    """
 
     tensor: Strided
     prologue: Fused | None = None
+    sources: tuple[Source, ...] = ()
+    seam: int | None = None
 
     @property
     def tensors(self) -> tuple[Strided, ...]:
+        if self.sources:
+            return tuple(source.tensor for source in self.sources)
         return self.prologue.operands if self.prologue else (self.tensor,)
 
     def mapped(self, change: Callable[[Strided], Strided]) -> "Operand":

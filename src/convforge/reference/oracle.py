@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..fusion.binding import Fusion, as_tensor
+from ..fusion.sources import assembly_in
 from ..fusion.widening import Widening
 from ..problem import dtypes, outputs
 from ..problem.geometry import Operation, Options, resolve
@@ -98,7 +99,9 @@ def _from_inner(array: np.ndarray, layout: Layout) -> np.ndarray:
 
 def _convolution(request: Request, operation: Operation) -> tuple[torch.Tensor, torch.dtype]:
     """The epilogue's input, and the type of its floats."""
-    a, b, *bias = request.tensors
+    (a, b, *bias), prologues = request.tensors, request.fusions[:2]
+    if prologues[0] and assembly_in(prologues[0]):
+        a, prologues = prologues[0].fn(a, *prologues[0].operands), (None, prologues[1])
     dtypes.require_pair(operation.names[:2], a.dtype, b.dtype)
     dtypes.resolve_precision(request.precision, a.device)
     geometry = resolve(operation, a.shape, b.shape, Options(*request.options))
@@ -107,7 +110,7 @@ def _convolution(request: Request, operation: Operation) -> tuple[torch.Tensor, 
     floats = torch.float64 if a.is_floating_point() else torch.float32
     factors = [
         _to_inner(_factor(tensor, prologue, floats), geometry.layouts[role], geometry.sizes(role))
-        for tensor, prologue, role in zip((a, b), request.fusions, roles, strict=False)
+        for tensor, prologue, role in zip((a, b), prologues, roles, strict=False)
     ]
     with np.errstate(invalid="ignore", over="ignore"):
         inner = convolve(operation.direction, geometry, *factors)

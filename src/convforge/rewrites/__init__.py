@@ -6,12 +6,12 @@ from typing import TypeAlias
 from ..kernels.family import Refusal
 from ..problem.conv import ConvProblem
 from ..runtime.device import Device
-from . import banded, folded, groups, patches, pixels, split, swapped, unrolled
+from . import assembled, banded, folded, groups, patches, pixels, split, swapped, unrolled
 from .rewrite import Rewrite
 
 Rewriter: TypeAlias = Callable[[ConvProblem, Device], Sequence[Rewrite | Refusal]]
 
-REWRITERS: tuple[Rewriter, ...] = (
+_REWRITERS: tuple[Rewriter, ...] = (
     groups.rewrites,
     pixels.rewrites,
     banded.rewrites,
@@ -21,5 +21,12 @@ REWRITERS: tuple[Rewriter, ...] = (
     swapped.rewrites,
     split.rewrites,
 )
-# Those that may rewrite an inner problem again.
-INNER: tuple[Rewriter, ...] = (split.rewrites,)
+
+
+def rewriters_for(problem: ConvProblem) -> tuple[Rewriter, ...]:
+    return (assembled.rewrites,) if problem.a.sources else _REWRITERS
+
+
+def again_after(rewriter: Rewriter) -> tuple[Rewriter, ...]:
+    """Those that may rewrite its inner problem."""
+    return _REWRITERS if rewriter is assembled.rewrites else () if rewriter is split.rewrites else (split.rewrites,)

@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 
 import torch
 
+from ..fusion.sources import cat, upsample
 from ..problem import dtypes
 from ..problem.window import PADDING_MODES
-from .samples import ARRANGEMENTS, TYPES, Dice, Sample, integers, lengths, spoil
+from .samples import ARRANGEMENTS, TYPES, Dice, Sample, integers, last, lengths, spoil
 
 CALLS = ("conv", "conv_transpose", "conv_backward_data", "conv_backward_weight")
 # A large sample has several tiles for each processor, and its reference still takes under a second.
@@ -121,3 +122,24 @@ def draw(
     )
     backward = {"conv_backward_data": (y, w, x.shape), "conv_backward_weight": (x, y, w.shape)}
     return Sample(call, backward.get(call, (x, w, bias)[: kind.randint(2, 3)]), options)
+
+
+def joined(sample: Sample, dice: Dice, arrangement: str) -> Sample:
+    """A sample of `conv` whose x is cut into up to three sources."""
+    (x, *rest), (kind, layer, image) = sample.args, dice
+    dim = kind.randint(1 if sample.options["groups"] == 1 else 2, x.dim() - 1)
+    unit = 64 if dim == 1 and x.shape[1] > 64 else 1  # as a step of the Hopper kernel takes them
+    places, rng = range(unit, x.shape[dim], unit), layer if dim == 1 else image
+    cuts = sorted(rng.sample(places, min(kind.randint(1, 2), len(places))))
+    parts = [ARRANGEMENTS[arrangement](each.clone(), kind) for each in x.tensor_split(cuts, dim)]
+    return Sample(sample.call, (cat(parts, dim), *rest), sample.options)
+
+
+def upsampled(sample: Sample, dice: Dice) -> Sample:
+    """Likewise, with x enlarged. Its padding is less than a window, as the rewrite asks."""
+    x, w, *bias = sample.args
+    factors = [2, *dice.layer.choices((1, 2, 3), k=x.dim() - 3)]
+    padding = [tuple(dice.layer.randrange(taps) for _ in range(2)) for taps in w.shape[2:]]
+    grown = x.repeat(1, 1, *[1 + taps // length for taps, length in zip(w.shape[2:], x.shape[2:], strict=True)])
+    options = sample.options | {"stride": 1, "padding": padding, "padding_mode": "zeros"}
+    return Sample(sample.call, (upsample(last(grown) if x.stride(1) == 1 else grown, factors), w, *bias), options)

@@ -2,18 +2,19 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from random import Random
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ..planning.program import Program, program_for
 from ..problem import Problem, dtypes
 from ..runtime.device import Device
 from . import convolutions, norms, pools, tensors
 from .convolutions import long_stride, long_window, one_tap, patches, plain_window
-from .fusions import FUSIONS
+from .fusions import FUSIONS, converted, residual, statistics
 from .samples import ARRANGEMENTS, TYPES, Dice, Sample
 
 KINDS = 150
@@ -41,6 +42,21 @@ def _convolution(**fixed: Any) -> Draw:
         drawn |= {"dtype": kind.choice((*TYPES, *dtypes.HALF * 2))}
         drawn |= {"large": kind.random() < 0.25 and large, "spoilt": dice.image.random() < 0.3}
         return _fused(convolutions.draw(dice, device, **drawn | fixed), kind)
+
+    return draw
+
+
+def _assembled(how: str, arrangements: Sequence[str], **fixed: Any) -> Draw:
+    def draw(dice: Dice, device: str, call: int, large: bool) -> Sample:
+        kind, joins = dice.kind, how == "cat"  # adding taps first may keep an infinity where the reference has NaN
+        drawn: dict[str, Any] = {"dtype": kind.choice((*TYPES, *dtypes.HALF * 2)), "window": plain_window}
+        drawn |= {"large": kind.random() < 0.25 and large and joins, "spoilt": dice.image.random() < 0.3 and joins}
+        arrangement = kind.choice(arrangements)
+        sample = convolutions.draw(
+            dice, device, "conv", arrangement="last" if arrangement == "last" else "first", **drawn | fixed
+        )
+        sample = sample.given(**kind.choice((residual, statistics, converted))(sample, kind)) if joins else sample
+        return convolutions.joined(sample, dice, arrangement) if joins else convolutions.upsampled(sample, dice)
 
     return draw
 
@@ -84,6 +100,9 @@ _SOURCES: tuple[tuple[str, Draw], ...] = (
     ("unrolled", _convolution(channels=(1, 3, 24), groups=(1,), window=long_stride)),
     ("swapped", _convolution(channels=(3, 24, 72, 160), groups=(1,), arrangement="first", window=one_tap, tiled=True)),
     ("_split", _convolution(channels=(128, 256), groups=(1,), large=False)),
+    *[("hopper", _assembled("cat", ("last", "sliced"), channels=(32, 96, 128, 192), groups=(1,)))] * 2,
+    ("copied", _assembled("cat", tuple(ARRANGEMENTS), channels=(3, 8, 20))),
+    ("upsampled", _assembled("upsample", ("first", "last"), channels=(3, 8, 24))),
     *[("portable", _NARROW)] * 2,
     ("naive", _convolution(channels=(1, 2, 3), large=False)),
     *[("pool_patch", _pool(False))] * 2,
@@ -98,7 +117,7 @@ def _with_outs(sample: Sample, rng: Random) -> Sample:
     """Every result gets a place. A third of the samples have the first one sliced or misaligned."""
     if sample.call in ("set_tensor", "scale_tensor"):
         return sample
-    device = next(arg for arg in sample.args if isinstance(arg, torch.Tensor)).device
+    device = next(arg for arg in tree_leaves(sample.args) if isinstance(arg, torch.Tensor)).device
     call = sample.plan()._call
     outs = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in call.outputs]
     arrange = ARRANGEMENTS[rng.choice(("scattered", "sliced", "misaligned"))]

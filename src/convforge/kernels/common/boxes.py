@@ -30,14 +30,15 @@ class Sweep:
     shift: int = 0
     phases: int = 1
     reversed: bool = False
+    seamed: bool = False  # whether the operand changes its source along it, and so a box is one position long
 
     @staticmethod
-    def along(axis: Axis, backward: bool) -> "Sweep":
+    def along(axis: Axis, backward: bool, seamed: bool = False) -> "Sweep":
         if backward:
             return Sweep(
                 axis.input, axis.output, axis.filter, 1, axis.dilation, axis.span - 1 - axis.left, axis.stride, True
             )
-        return Sweep(axis.output, axis.input, axis.filter, axis.stride, axis.dilation, axis.left)
+        return Sweep(axis.output, axis.input, axis.filter, axis.stride, axis.dilation, axis.left, seamed=seamed)
 
     @property
     def period(self) -> int:
@@ -61,7 +62,8 @@ class Sweep:
 def sweeps(problem: ConvProblem, backward: bool = False) -> tuple[Sweep, ...]:
     """Over the output, or over the input going `backward`, as backward data always does."""
     backward |= problem.direction is Direction.BACKWARD_DATA
-    return (Sweep(problem.batch, problem.batch), *(Sweep.along(axis, backward) for axis in problem.window))
+    spatial = (Sweep.along(axis, backward, 3 + i == problem.a.seam) for i, axis in enumerate(problem.window))
+    return (Sweep(problem.batch, problem.batch), *spatial)
 
 
 @dataclass(frozen=True)
@@ -171,7 +173,8 @@ class Cover:
 @functools.lru_cache(maxsize=1024)  # the tiles of a layer share it, and so do the layers of a stage
 def _extents(sweep: Sweep, limits: Limits | None) -> dict[int, tuple[float, int]]:
     """The extents that a box may have along a sweep, each with its visits and its boxes."""
-    allowed = (1 << n for n in range(_MAX_BOX.bit_length()) if n == 0 or limits is None or limits.allow(sweep, 1 << n))
+    powers = range(1 if sweep.seamed else _MAX_BOX.bit_length())
+    allowed = (1 << n for n in powers if n == 0 or limits is None or limits.allow(sweep, 1 << n))
     return {box: (sweep.visits(box), sweep.boxes(box) * sweep.phases) for box in allowed}
 
 

@@ -7,7 +7,7 @@ import torch
 
 from ...fusion.primitives import evaluate
 from ...problem import dtypes
-from ...problem.conv import Operand
+from ...problem.conv import Operand, Source
 from ...problem.expression import Fused, Result
 from ...problem.strided import Strided
 
@@ -39,7 +39,16 @@ def narrow(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return value.to(dtype)
 
 
+def _upsampled(arguments: Sequence[Any], source: Source, dtype: torch.dtype) -> torch.Tensor:
+    tensor = tensor_of(arguments, source.tensor).to(dtype)
+    for axis, times in enumerate(source.repeats):
+        tensor = tensor.repeat_interleave(times, axis) if times > 1 else tensor
+    return tensor
+
+
 def read_factor(arguments: Sequence[Any], operand: Operand, dtype: torch.dtype) -> torch.Tensor:
+    if operand.seam is not None:
+        return torch.cat([_upsampled(arguments, source, dtype) for source in operand.sources], operand.seam)
     tensor = tensor_of(arguments, operand.tensor)
     if operand.prologue is not None:
         tensor = narrow(apply(arguments, operand.prologue)[0], tensor.dtype).expand(tensor.shape)

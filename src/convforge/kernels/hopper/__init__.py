@@ -10,7 +10,7 @@ from ...runtime.device import Device
 from ..common.planes import flattened, is_pointwise
 from ..common.staging import with_passes
 from ..family import Offer, Refusal
-from .maps import LIMITS, needs_staging
+from .maps import LIMITS, needs_staging, reads_sources
 
 _FILLED = 0.5  # the likely share of a tile, if its box can take only one position along the last axis
 
@@ -27,6 +27,8 @@ def _fault(problem: ConvProblem, device: Device) -> str | None:
         and any(n * problem.dtype.itemsize % VECTOR_BYTES for n in channels)
     ):
         return "in three dimensions, TMA needs each group to start on 16 bytes"
+    if problem.a.sources and not reads_sources(problem):
+        return "it joins up to 8 channels-last sources of one group, on any axis but the last, with zero padding"
     return None
 
 
@@ -35,7 +37,8 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
         return [Refusal("hopper", fault)]
     from . import tap_plan, tiles, weight_plan  # Gluon cannot be imported everywhere
 
-    if is_pointwise(problem):  # every box is then a run of neighbours, and only the last is not full
+    # Every box is then a run of neighbours, and only the last is not full.
+    if is_pointwise(problem) and not problem.a.sources:
         problem = flattened(problem, batch=True) or flattened(problem) or problem
     if problem.direction is Direction.BACKWARD_WEIGHT:
         replies = [weight_plan.offer(problem, device, tile) for tile in tiles.WEIGHT_TILES]

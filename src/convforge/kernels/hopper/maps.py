@@ -17,6 +17,7 @@ from ..common.planes import PIXELS, is_pointwise
 
 LIMITS = Limits(extent=256, step=8)
 _MAX_STRIDE_BYTES = 2**40
+_MAX_SOURCES = 8  # whose maps fit among a kernel's parameters
 
 
 @functools.lru_cache(maxsize=64)  # every tile asks
@@ -49,6 +50,13 @@ def reads_plane(problem: ConvProblem) -> bool:
     tensor = unshared(problem.a.tensor)
     lone = tensor.sizes[:2] == (1, 1) and len(problem.window) == 1 and is_pointwise(problem)
     return lone and tensor.dtype.itemsize == 2 and not reads_image(tensor) and _addressable(tensor, PIXELS)
+
+
+def reads_sources(problem: ConvProblem) -> bool:
+    """A box lies in one source, so it is one position long across a seam, which the last axis cannot afford."""
+    a, plain = problem.a, problem.groups == 1 and all(axis.mode == "zeros" for axis in problem.window)
+    mapped = all(max(source.repeats) == 1 for source in a.sources) and all(map(reads_image, (a.tensor, *a.tensors)))
+    return plain and mapped and len(a.sources) <= _MAX_SOURCES and a.seam != len(problem.sizes) - 1
 
 
 def writes_image(tensor: Strided) -> bool:

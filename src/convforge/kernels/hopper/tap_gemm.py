@@ -24,7 +24,9 @@ from .pipeline import Config, Ring, Stages
 class TapJob(NamedTuple):
     items: Any
     schedule: taps.Schedule
-    source: Any  # tensor map [N, spatial..., G * depth] or [N, spatial..., G, depth], or if `planar` [depth, pixels]
+    sources: Any  # tensor maps [N, spatial..., G * depth] or [N, spatial..., G, depth], or if `planar` [depth, pixels]
+    lengths: Any  # of all but the last, along the axis on which they follow one another
+    seam: Any  # constant: that axis of the maps
     planar: Any  # constant
     pitch: Any  # channels between its groups
     filters: Any  # for each of the widths, a tensor map [G, tap, width, depth] or [G, tap, depth, width]
@@ -69,6 +71,24 @@ def _locate(job: TapJob, wave: gl.tensor, C: Config) -> gl.tuple:
 
 
 @gluon.jit
+def _load_box(
+    job: TapJob,
+    first: gl.constexpr,
+    corner: gl.tuple,
+    full: gl.shared_memory_descriptor,
+    buffer: gl.shared_memory_descriptor,
+) -> None:
+    """From the source that holds it, of those from `first` on. Padding lies before the first and after the last."""
+    if first == len(job.lengths):
+        tma_load(job.sources[first], corner, full, buffer)
+    elif corner[job.seam] < job.lengths[first]:
+        tma_load(job.sources[first], corner, full, buffer)
+    else:
+        further = corner[: job.seam] + (corner[job.seam] - job.lengths[first],) + corner[job.seam + 1 :]
+        _load_box(job, first + 1, further, full, buffer)
+
+
+@gluon.jit
 def _load_taps(
     job: TapJob,
     tile: taps.Tile,
@@ -89,9 +109,9 @@ def _load_taps(
     else:
         slot, full = pipeline.acquire(ring, step, C)
         corner = taps.outermost(corner, job.outermost)
-        corner += pipeline.channel_corner(job.source, i, tile.group, job.pitch, channel)
-        buffer = as_box(ring.a.index(slot * C.slabs), job.source)
-        tma_load(job.source, (corner[2], corner[1]) if job.planar else corner, full, buffer)
+        corner += pipeline.channel_corner(job.sources[0], i, tile.group, job.pitch, channel)
+        buffer = as_box(ring.a.index(slot * C.slabs), job.sources[0])
+        _load_box(job, 0, (corner[2], corner[1]) if job.planar else corner, full, buffer)
         for j in gl.static_range(C.parts):
             column, own = tile.column * C.n, tap + j * job.run_step
             for piece in gl.static_range(len(C.widths)):
@@ -221,14 +241,14 @@ def tap_gemm(job: TapJob, C: Config) -> None:
             buffers = pipeline.matrices(job.outputs[0], job.sets * job.staged, C.m, C.slice_width)
             own += (Staging(buffers, pipeline.barriers(1) if len(job.residuals) > 0 else None),)
     if job.planar:
-        a = pipeline.matrices(job.source, C.stages, C.k, C.m)
+        a = pipeline.matrices(job.sources[0], C.stages, C.k, C.m)
     else:
-        a = pipeline.matrices(job.source, C.ring_slabs, C.slab_rows, C.k)
+        a = pipeline.matrices(job.sources[0], C.ring_slabs, C.slab_rows, C.k)
     b = ()
     for i in gl.static_range(len(C.widths)):
         if job.transposed:
             b += (pipeline.matrices(job.filters[i], C.stages * C.parts, C.k, C.widths[i]),)
         else:
             b += (pipeline.matrices(job.filters[i], C.stages * C.parts, C.widths[i], C.k),)
-    transform: gl.constexpr = _transpose if job.transposed and job.source.dtype == gl.float32 else None
+    transform: gl.constexpr = _transpose if job.transposed and job.sources[0].dtype == gl.float32 else None
     pipeline.run(Stages(_count, _locate, _load, transform, _begin, None, _operands, _finish), job, a, b, own, C)

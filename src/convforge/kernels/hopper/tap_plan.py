@@ -10,8 +10,9 @@ import triton.language as tl
 
 from ...problem import dtypes
 from ...problem.conv import ConvProblem
+from ...problem.strided import Strided
 from ...runtime.device import Device
-from ...runtime.steps import Launch
+from ...runtime.steps import Launch, TensorMap
 from ..common import arguments, boxes
 from ..common.arguments import CHANNELS
 from ..common.boxes import Halo
@@ -37,7 +38,7 @@ def _halo(problem: ConvProblem, tile: TileConfig, device: Device) -> Halo | None
     """The longest run of taps that leaves the ring enough stages. Among equals, the last axis stays innermost."""
     sweeps, found = boxes.sweeps(problem), []
     for axis, sweep in enumerate(sweeps):
-        for run in range(2, _MAX_RUN + 1) if sweep.step == sweep.phases == 1 else ():
+        for run in range(2, _MAX_RUN + 1) if sweep.step == sweep.phases == 1 and not sweep.seamed else ():
             halo = Halo(axis, run, max(next_power_of_2(2 * (run - 1) * sweep.dilation), 8), sweep.dilation)
             if sweep.taps % run == 0 and tile.m >= _SWIZZLE_ROWS * halo.box:
                 final = into_scratch(PlanBuilder(device), problem, stores.detours(problem, tile, halo))
@@ -80,13 +81,20 @@ def _launch(builder: PlanBuilder, tiling: TapTiling, blocks: tuple[int, int] | N
     mapped = functools.partial(
         maps.image, cover=cover, steps=pitches, channels=store.slice_width, clipped=stores.ends_inside_a_slice(problem)
     )
+    seam = problem.a.seam or CHANNELS
+
+    def source(tensor: Strided) -> TensorMap:
+        return maps.source(maps.unshared(tensor), cover, k, problem.tf32)
+
     slices = cover.tiling(problem.groups, tiling.columns * tile.n // store.slice_width)
     with routed(builder, problem.sizes, problem.results, slices) as targets:
         epilogue = arguments.epilogue_hook(problem.epilogue, device)
         job = TapJob(
             items=items,
             schedule=cover.schedule(problem.groups, tiling.columns, device.processors, apart, tiling.streams_filter),
-            source=maps.plane(a, tile.m, k) if planar else maps.source(maps.unshared(a), cover, k, problem.tf32),
+            sources=(maps.plane(a, tile.m, k),) if planar else tuple(map(source, problem.a.tensors)),
+            lengths=tuple(each.sizes[seam] for each in problem.a.tensors[:-1]),
+            seam=tl.constexpr(len(cover.order) if seam == CHANNELS else cover.order.index(seam - CHANNELS)),
             planar=tl.constexpr(planar),
             pitch=problem.depth if a.strides[0] else 0,
             filters=tuple(maps.filters(b, width, k, problem.tf32) for width in tile.widths),
@@ -166,6 +174,10 @@ def _offer(problem: ConvProblem, fit: _Fit) -> Offer | Refusal:
     bound = pixels * first.phases * first.lanes * max(problem.taps * first.steps / first.device.processors, 1)
     if bound >= 2**30 and _overflows(replace(first, problem=problem)):
         return Refusal(first.tile.name, "it counts its tiles, and a processor's steps, in 32 bits")
+    if problem.a.seam == CHANNELS:
+        depths = [each.sizes[CHANNELS] for each in problem.a.tensors[:-1]]
+        if any(depth % each.slot.k for depth in depths for each in fit.tilings):
+            return Refusal(first.tile.name, "a step would take channels of two sources")
 
     @functools.cache
     def best() -> tuple[float, TapTiling]:

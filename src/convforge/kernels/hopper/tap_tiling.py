@@ -50,7 +50,7 @@ def layer_key(problem: ConvProblem) -> Hashable:
         tuple(map(image, problem.epilogue.operands)),
         tuple((image(result.tensor), bool(result.summed), result.moments) for result in problem.results),
         (maps.needs_staging(problem), _streams_filter(problem), problem.a.tensor.strides[0] == problem.depth),
-        stores.has_ragged_lines(problem),
+        (stores.has_ragged_lines(problem), problem.a.seam),
     )
 
 

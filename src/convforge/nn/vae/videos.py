@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ... import ops
+from ...fusion.sources import cat
 from .images import channels_last, doubled, drops_nothing, halved, is_plain_conv
 
 _KEPT_FRAMES = 2
@@ -36,28 +37,16 @@ def _norm(norm: Any, x: Tensor, **options: Any) -> Tensor:
     return ops.channel_norm(x, norm.gamma.flatten(), eps=_LEAST_LENGTH**2 / x.shape[1], center=False, **options)
 
 
-def _conv(conv: Any, x: Tensor, kept: int, epilogue: Any = None) -> Tensor:
-    """The first `kept` frames of `x` stand in for as many of the padding."""
+def _conv(conv: Any, x: Tensor, kept: Tensor | None, epilogue: Any = None) -> Tensor:
+    """The `kept` frames stand in for as many of the padding."""
     left, right, top, bottom, before, after = conv._padding
-    weight, before = conv.weight, before - kept
-    if (x.shape[2], before + 1, after) == (1, weight.shape[2], 0):  # an image, which only the last taps meet
+    weight = conv.weight
+    if kept is not None:
+        before -= kept.shape[2]
+    elif (x.shape[2], before + 1, after) == (1, weight.shape[2], 0):  # an image, which only the last taps meet
         weight, before = weight[:, :, before:], 0
-    padding = (before, after), (top, bottom), (left, right)
-    return ops.conv(x, weight, conv.bias, stride=conv.stride, padding=padding, epilogue=epilogue)
-
-
-def _with_room(x: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
-    """The kept frames and then room for those of `x`, channels-last; and that room."""
-    batch, channels, frames, *image = x.shape
-    joined = x.new_empty(batch, kept.shape[2] + frames, *image, channels).movedim(-1, 1)
-    joined[:, :, :-frames] = kept
-    return joined, joined[:, :, -frames:]
-
-
-def _joined(x: Tensor, kept: Tensor) -> Tensor:
-    joined, room = _with_room(x, kept)
-    room.copy_(x)
-    return joined
+    frames, padding = x if kept is None else cat((kept, x), 2), ((before, after), (top, bottom), (left, right))
+    return ops.conv(frames, weight, conv.bias, stride=conv.stride, padding=padding, epilogue=epilogue)
 
 
 def rms_norm(norm: Any, x: Tensor) -> Any:
@@ -65,26 +54,22 @@ def rms_norm(norm: Any, x: Tensor) -> Any:
 
 
 def causal_conv(conv: Any, x: Tensor, cache_x: Tensor | None = None) -> Any:
-    kept = cache_x.shape[2] if cache_x is not None and conv._padding[4] else 0
-    if not _is_causal(conv) or kept > conv._padding[4]:
+    kept = cache_x if conv._padding[4] else None
+    if not _is_causal(conv) or (kept is not None and kept.shape[2] > conv._padding[4]):
         return NotImplemented
-    return _conv(conv, _joined(x, cache_x) if cache_x is not None and kept else channels_last(x), kept)
+    return _conv(conv, channels_last(x), kept if kept is None else channels_last(kept.to(x)))
 
 
 def _half_block(norm: Any, conv: Any, x: Tensor, cache: Any, cursor: Any, epilogue: Any = None) -> Tensor:
-    """Norm, SiLU and convolution. The norm writes straight after the kept frames, unless autograd is watching."""
-    kept = None if cache is None else cache[cursor[0]]
-    if kept is None:
-        joined = _norm(norm, x, epilogue=F.silu)
-    elif torch.is_grad_enabled():
-        joined = _joined(_norm(norm, x, epilogue=F.silu), kept)
-    else:
-        joined, room = _with_room(x, kept)
-        _norm(norm, x, epilogue=F.silu, out=room)
+    """Norm, SiLU and convolution."""
+    x, kept = _norm(norm, x, epilogue=F.silu), None if cache is None else cache[cursor[0]]
     if cache is not None:
-        cache[cursor[0]] = joined[:, :, -_KEPT_FRAMES:].clone()  # a view would keep all the frames alive
+        if kept is not None and x.shape[2] < _KEPT_FRAMES:
+            cache[cursor[0]] = channels_last(torch.cat((kept[:, :, -1:], x), 2))
+        else:  # a view of more frames would keep them all alive
+            cache[cursor[0]] = x if x.shape[2] <= _KEPT_FRAMES else x[:, :, -_KEPT_FRAMES:].clone()
         cursor[0] += 1
-    return _conv(conv, joined, joined.shape[2] - x.shape[2], epilogue)
+    return _conv(conv, x, kept if kept is None else kept.to(x), epilogue)
 
 
 def residual(block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Any:

@@ -9,15 +9,17 @@ from torch._inductor.fx_passes.post_grad import pass_patterns
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ...fusion.sources import MAX_SOURCES
 from ...problem import dtypes
-from ...problem.geometry import Operation, Role, resolve_with_order
+from ...problem.geometry import Operation, Options, Role, resolve_with_order
 from ...problem.layout import Layout, channels_last_order, parse_pool_layout
 from ...problem.pool import result_order
 from ...signatures import Request
 from . import arranging, overflow, reductions
 from .ahead import compile_ahead
-from .nodes import VAR_MEAN, aten, erase_unused, hint, insert, replace, value
+from .nodes import VAR_MEAN, aten, erase_unused, hint, in_memory, insert, replace, value
 from .operators import CALL, FUSED, UNDISPATCHED
 from .region import Region
 from .spec import Spec
@@ -92,6 +94,18 @@ def _items(call: Node) -> list[Node]:
     return items
 
 
+def _sources(x: Node, spec: Spec) -> tuple[list[Node], int]:
+    """The tensors that a concatenation would only copy for this call, and its axis; or else just x."""
+    if x.target is not aten.cat.default or len(x.users) > 1 or spec.name != "conv" or spec.resolved:
+        return [x], 0
+    parts: Any = x.args[0]
+    options, dim = Options(*spec.options), (*x.args, 0)[1] % value(x).dim()
+    alike = all((value(each).dtype, value(each).dim()) == (value(x).dtype, value(x).dim()) for each in parts)
+    joinable = options.layouts is None and dim >= (1 if options.groups == 1 else 2) and len(parts) <= MAX_SOURCES
+    filled = alike and all(statically_known_true(value(each).shape[dim] > 0) for each in parts)
+    return (list(parts), dim) if joinable and filled and all(map(in_memory, parts)) else ([x], 0)
+
+
 def _fold_call(call: Any, rearranging: bool) -> None:
     text, tensors, numbers = call.args
     examples, traced = [*map(value, tensors)], Spec.decoded(text, [*map(value, numbers)])
@@ -111,14 +125,16 @@ def _fold_call(call: Any, rearranging: bool) -> None:
     for operand in operands:
         region.hoist(operand)
 
+    (x, *others), dim = _sources(tensors[0], traced)
     spec = Spec.decoded(text, numbers)._replace(
+        joined=(dim, len(others)) if others else None,
         order=channels_last_order(value(first).dim()) if moved else result.order,
         types=tuple(value(node.args[0] if node.target is VAR_MEAN else node).dtype for node in results),
         keeps_taps=traced.keeps_taps and bool(extras[-1].users),
         script=None if list(results) == [first] else script,
     )
     text, numbers = spec.encoded()
-    fused: Any = insert(call, FUSED, text, [*tensors, *operands], numbers)
+    fused: Any = insert(call, FUSED, text, [x, *tensors[1:], *others, *operands], numbers)
     for i, old in enumerate([*results, *extras][: len(value(fused))]):
         item = insert(call, operator.getitem, fused, i)
         if old.target is VAR_MEAN:
@@ -128,5 +144,5 @@ def _fold_call(call: Any, rearranging: bool) -> None:
             old.replace_all_uses_with(item)
     for old in (*results, first, *extras):
         erase_unused(old)
-    for slot in range(result.factors * rearranging):
+    for slot in (*range(result.factors), *range(len(tensors), len(tensors) + len(others))) * rearranging:
         arranging.write_channels_last(fused.args[1][slot])

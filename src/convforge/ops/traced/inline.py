@@ -7,6 +7,7 @@ import torch
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as despite_side_effects
 
 from ...fusion.binding import Fusion
+from ...fusion.sources import assembly_in
 from ...fusion.widening import Widening, name_of
 from ...kernels.cpu.fused import narrow
 from ...problem import dtypes, outputs
@@ -105,7 +106,9 @@ def run(request: Request) -> Any:
     request = under_autocast(request)
     tensors, epilogue, first = list(request.tensors), request.fusions[-1], request.tensors[0]
     for i, prologue in enumerate(request.fusions[:-1]):
-        if prologue is not None:
+        if prologue is not None and assembly_in(prologue):
+            tensors[i] = prologue.fn(tensors[i], *prologue.operands)
+        elif prologue is not None:
             dtype = tensors[i].dtype
             value = tensors[i].to(dtypes.accumulator(dtype))
             applied = _Applied(prologue, first.device, [dtype], value, outputs.value_type(value.dtype, dtype, [dtype]))

@@ -8,6 +8,7 @@ import torch
 
 from ...fusion.binding import Fusion
 from ...fusion.script import SerializedFusion
+from ...fusion.sources import Assembly
 from ...problem import dtypes, indices, outputs
 from ...problem.geometry import Operation, Resolved, resolve_with_order
 from ...problem.pool import Pooling, resolve_pool, result_order
@@ -34,17 +35,18 @@ def apply(request: Request, dtype: torch.dtype) -> list[torch.Tensor]:
 
 
 @functools.lru_cache(maxsize=MAX_CALLS)
-def _prepared(text: str, *numbers: int) -> tuple[Request, Kept]:
+def _prepared(text: str, *numbers: int) -> tuple[Spec, Request]:
     spec = Spec.decoded(text, numbers)
-    return spec.request(), Kept(spec.keeps_taps)
+    return spec, spec.request()
 
 
 def planned(text: str, tensors: list[torch.Tensor], numbers: Sequence[int]) -> Call:
-    request, kept = _prepared(text, *numbers)
-    *prologues, epilogue = request.fusions
-    own = len(tensors) - (epilogue.fn.operands if epilogue else 0)  # type: ignore[attr-defined]
-    fusions = (*prologues, epilogue and Fusion(epilogue.fn, tuple(tensors[own:])))
-    return look_up(request._replace(tensors=tuple(tensors[:own]), fusions=fusions), None, kept)[0]
+    spec, request = _prepared(text, *numbers)
+    (own, others, operands), (first, *prologues, epilogue) = spec.parted(tensors), request.fusions
+    if spec.joined:
+        first = Fusion(Assembly(spec.joined[0], ((1,) * own[0].dim(),) * (1 + len(others))), tuple(others))
+    fusions = (first, *prologues, epilogue and Fusion(epilogue.fn, tuple(operands)))
+    return look_up(request._replace(tensors=tuple(own), fusions=fusions), None, Kept(spec.keeps_taps))[0]
 
 
 _calls: dict[Hashable, Call] = {}
@@ -85,7 +87,8 @@ def _foresee(text: str, tensors: list[torch.Tensor], numbers: list[int]) -> list
     """The results, without data."""
     spec = Spec.decoded(text, numbers)
     request, script = spec.request(), spec.script or SerializedFusion(0, (), ((0, None),))
-    own = tensors[: len(tensors) - script.operands]
+    own, others, _ = spec.parted(tensors)
+    own = [torch.cat([own[0], *others], spec.joined[0]), *own[1:]] if spec.joined else own
     if isinstance(request.operation, Pooling):
         shape, order, extras = _pooled(request, request.operation, own, spec.keeps_taps)
     else:

@@ -18,7 +18,7 @@ from ...problem.window import Axis
 from ...signatures import Request
 
 # Inductor's cache is keyed on the graph before folding. Raise this when the folding changes, or the text gains a field.
-_FORMAT = 2
+_FORMAT = 3
 
 OPERATIONS: dict[str, Any] = {
     "conv": geometry.CONV,
@@ -41,6 +41,7 @@ class Spec(NamedTuple):
     types: tuple[torch.dtype, ...]  # of the results
     keeps_taps: bool  # whether the last result says which tap won each maximum
     script: SerializedFusion | None = None  # the epilogue
+    joined: tuple[int, int] | None = None  # the axis on which x's sources meet, and how many follow the first
 
     @staticmethod
     def of(request: Request, dtype: torch.dtype) -> "Spec":
@@ -59,8 +60,14 @@ class Spec(NamedTuple):
         version, *fields = _filled(_parsed(text), iter(numbers))
         if version > _FORMAT:
             raise ValueError("the graph was made with a later release of convforge; compile or export it again")
-        *fields, script = fields
-        return Spec(*fields, script and SerializedFusion(*script))  # type: ignore[call-arg]
+        spec: Any = Spec(*fields)
+        return spec._replace(script=spec.script and SerializedFusion(*spec.script))
+
+    def parted(self, tensors: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+        """The call's own tensors, x's further sources, and the epilogue's operands."""
+        end = len(tensors) - (self.script.operands if self.script else 0)
+        own = end - (self.joined[1] if self.joined else 0)
+        return tensors[:own], tensors[own:end], tensors[end:]
 
     def request(self) -> Request:
         """Without its tensors, and without the operands of its epilogue."""
