@@ -137,6 +137,9 @@ def variety(target, family):
             options["epilogue"] = cf.fuse(block, last(1, 256, *[1] * rank), last(*shape))
             options["dy_op" if call == "conv_backward_data" else "x_op"] = lambda value: value * 2 + 1
             options["out_dtype"] = dtype
+        elif i % 4 == 1:  # an operand that no vector can load
+            shape = layer(call, rank, dtype).output_shape
+            options["epilogue"] = cf.fuse(torch.mul, last(shape[0], shape[1] + 1, *shape[2:])[:, 1:])
         compiled(program(layer(call, rank, dtype, **options), device, family))
     print(compiler.compiled_count())
 

@@ -113,8 +113,10 @@ def _is_column(shape: Any) -> bool:
 
 
 @triton.constexpr_function
-def _is_tile(shape: Any) -> bool:
-    return len(shape) == 2 and shape[0] != 1 and shape[1] != 1
+def _can_turn(pointers: Any) -> bool:
+    """Only a whole tile, whose layout is Triton's to choose. In Gluon it would come back with another."""
+    shape: Any = getattr(pointers, "shape", ())
+    return len(shape) == 2 and shape[0] != 1 and shape[1] != 1 and not hasattr(pointers, "layout")
 
 
 @triton.jit
@@ -158,7 +160,7 @@ def _turn(tile: tl.tensor, like: tl.tensor) -> tl.tensor:
 @triton.jit
 def load(view: View, index: tl.tuple, inside: tl.tuple, outside: tl.tensor = 0.0) -> tl.tensor:
     pointer, mask = _address(view, index, inside)
-    if view.turned and _is_tile(pointer.shape):
+    if view.turned and _can_turn(pointer.type):
         bits = tl.load(pointer.permute(1, 0), _turn(mask, pointer), outside).permute(1, 0)
     else:
         bits = tl.load(pointer, mask, outside)
@@ -169,7 +171,7 @@ def load(view: View, index: tl.tuple, inside: tl.tuple, outside: tl.tensor = 0.0
 def put(view: View, value: tl.tensor, index: tl.tuple, inside: tl.tuple, offset: tl.tensor = 0) -> None:
     pointer, mask = _address(view, index, inside)
     pointer, bits = pointer + offset, encode(value, view.dtype, pointer.dtype.element_ty)
-    if view.turned and _is_tile(pointer.shape):
+    if view.turned and _can_turn(pointer.type):
         tl.store(pointer.permute(1, 0), _turn(bits, pointer), _turn(mask, pointer))
     else:
         tl.store(pointer, bits, mask)
