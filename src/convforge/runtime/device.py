@@ -44,6 +44,11 @@ class Device:
         return self.backend != "cuda" or int(self.arch) >= 80
 
     @property
+    def has_mma_sync(self) -> bool:
+        """Whether that is how Triton multiplies here, with both operands in registers."""
+        return self.backend == "cuda" and self.has_tensor_cores and int(self.arch) // 10 not in (9, 10, 11)
+
+    @property
     def is_rdna(self) -> bool:
         """Its matrix instructions hold each operand twice, and a thread has no registers apart for its sums."""
         return self.backend == "hip" and self.warp_size == 32

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 import triton.language as tl
 
+from ...problem import dtypes
 from ...problem.conv import ConvProblem, Operand
 from ...problem.geometry import Direction
 from ...problem.strided import VECTOR_BYTES
@@ -23,6 +24,7 @@ from .gemm import tap_gemm, weight_gemm
 
 _TILE_CYCLES = 1980  # to start and to store one
 _FEW_READS = 2
+_LINE_BYTES = 128
 _RESIDENT = 2  # programs on one processor
 
 
@@ -40,17 +42,28 @@ class TileConfig:
 
 TAP_TILES = (
     TileConfig(128, 128, 8, 0),
-    TileConfig(128, 64, 4, 0),
-    TileConfig(128, 32, 4, 0),
-    TileConfig(128, 16, 4, 0),
-    TileConfig(32, 32, 4, 1),
+    TileConfig(256, 32, 4, 0),
+    TileConfig(128, 64, 4, 1),
+    TileConfig(128, 32, 4, 1),
+    TileConfig(128, 16, 4, 1),
+    TileConfig(32, 32, 4, 2),
 )
 WEIGHT_TILES = (
     TileConfig(128, 128, 8, 0),
     TileConfig(64, 64, 4, 0),
+    TileConfig(32, 256, 4, 0),
+    TileConfig(256, 32, 4, 0),
     TileConfig(32, 32, 4, 0),
     TileConfig(16, 32, 2, 0),
 )
+
+
+def _is_lean(problem: ConvProblem, device: Device) -> bool:
+    """Whether `mma.sync` takes the factors as they are loaded, which leaves a warp registers for 64 by 64 sums.
+
+    It then reads a third less of shared memory for each product than with 64 by 32.
+    """
+    return device.has_mma_sync and problem.dtype in dtypes.HALF and not (problem.a.prologue or problem.b.prologue)
 
 
 def _largest_tile(problem: ConvProblem, device: Device) -> int:
@@ -62,10 +75,20 @@ def _largest_tile(problem: ConvProblem, device: Device) -> int:
     return 128 * (64 if device.has_tensor_cores else 32)
 
 
-def _step(problem: ConvProblem, device: Device) -> int:
+def _is_crowded(problem: ConvProblem, device: Device, tile: TileConfig) -> bool:
+    """Whether steps of 64 would spill their addresses and masks, or leave room for only one program."""
+    if tile.m + tile.n < 256:
+        return False
+    even = problem.depth % 64 == problem.columns % tile.n == 0 and problem.direction is not Direction.BACKWARD_WEIGHT
+    return tile.m != tile.n or not even or len(problem.window) > 2 or device.shared_bytes < 128 << 10
+
+
+def _step(problem: ConvProblem, device: Device, tile: TileConfig) -> int:
     """Length of the sum in one `tl.dot`."""
-    least = 32 if problem.dtype == torch.int8 and device.has_tensor_cores else 16
+    long = problem.dtype == torch.int8 or (_is_lean(problem, device) and problem.depth > 16)
+    least = 32 if long and device.has_tensor_cores else 16
     short = problem.dtype == torch.float32 or device.is_rdna
+    short |= _is_lean(problem, device) and _is_crowded(problem, device, tile)
     most = 16 if products.on_fma_units(problem, device) else 32 if short else 64
     if problem.direction is Direction.BACKWARD_WEIGHT:
         return most
@@ -105,7 +128,7 @@ def _fills_no_vector(problem: ConvProblem) -> bool:
 def _launch(
     builder: PlanBuilder, problem: ConvProblem, tile: TileConfig, kernel: object, programs: int, args: tuple
 ) -> None:
-    device, step = builder.device, _step(problem, builder.device)
+    device, step = builder.device, _step(problem, builder.device, tile)
     if problem.direction is Direction.BACKWARD_WEIGHT:
         even = problem.sizes[1] % tile.m == 0
     else:
@@ -114,6 +137,7 @@ def _launch(
     stage_bytes = (tile.m + tile.n) * step * max(problem.dtype.itemsize, 2)
     stages = products.stages(problem, device, stage_bytes)
     warps = tile.warps * (2 if device.is_rdna and problem.dtype == torch.float64 else 1)  # or it would spill
+    warps = min(warps, 4) if _is_lean(problem, device) else warps
     builder.steps.append(Launch(tile.name, kernel, programs, args, {"num_warps": warps, "num_stages": stages}))
 
 
@@ -146,7 +170,7 @@ def _build_weight(builder: PlanBuilder, problem: ConvProblem, tile: TileConfig) 
     groups, rows, columns = _weight_tiles(problem, tile)
     a = _worth_staging(problem, problem.a, problem.taps * rows, (CHANNELS,))
     problem = staged(builder, problem, a, _worth_staging(problem, problem.b, columns, (CHANNELS,)), problem.depth >= 8)
-    cover = boxes.cover(problem, _step(problem, device))
+    cover = boxes.cover(problem, _step(problem, device, tile))
     tiles = groups * rows * columns
     slices = splits.choices(problem, cover.boxes, max(2 * _RESIDENT * device.processors // tiles, 1))[-1]
     with splits.sliced(builder, problem, slices) as (epilogue, targets):
@@ -174,15 +198,27 @@ def _term_seconds(problem: ConvProblem, device: Device, tile: TileConfig, loaded
     return cost.seconds(work, cost.PORTABLE_TF32 if tf32 else cost.PORTABLE, device)
 
 
+def _in_lines(problem: ConvProblem, device: Device, tile: TileConfig) -> int:
+    """The elements that backward weight pays for at one pixel. To `cp.async`, part of a cache line costs the whole."""
+    line = _LINE_BYTES // problem.dtype.itemsize
+    if not _is_lean(problem, device):
+        return tile.m + tile.n
+    return max(tile.m, line) + tile.n * line // min(problem.depth, tile.n, line)
+
+
 def _offer(problem: ConvProblem, device: Device, tile: TileConfig) -> Offer | Refusal:
     if tile.m * tile.n > _largest_tile(problem, device):
         return Refusal(tile.name, "in this type and on this GPU, a tile so large spills registers")
+    if max(tile.m, tile.n) > 128 and not _is_lean(problem, device):
+        return Refusal(tile.name, "a tile so long is for mma.sync in half precision, without a prologue")
     if problem.direction is Direction.BACKWARD_WEIGHT:
-        per_term = _term_seconds(problem, device, tile, tile.m + tile.n, _fills_no_vector(problem) * tile.n)
+        per_term = _term_seconds(
+            problem, device, tile, _in_lines(problem, device, tile), _fills_no_vector(problem) * tile.n
+        )
         rate = math.prod(_weight_tiles(problem, tile)) * per_term / device.processors
         build = functools.partial(_build_weight, problem=problem, tile=tile)
         return Offer(tile.name, build, rate * problem.pixels, rate, tile.size_class)
-    step, gathered = _step(problem, device), (_gathers(problem, tile) or _fills_no_vector(problem)) * tile.m
+    step, gathered = _step(problem, device, tile), (_gathers(problem, tile) or _fills_no_vector(problem)) * tile.m
     per_term = _term_seconds(problem, device, tile, tile.m + tile.n - gathered, gathered)
     per_tap = cdiv(problem.depth, step) * step * per_term
     per_tile = cost.seconds(cost.Work(cycles=_TILE_CYCLES), cost.PORTABLE, device)
