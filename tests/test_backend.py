@@ -173,6 +173,17 @@ def test_one_graph_serves_every_size_and_infers_channels_last(training, cpu, mon
             torch.testing.assert_close(*(torch.autograd.grad(each[1].square().sum(), w) for each in (ours, theirs)))
 
 
+def test_a_global_pool_leaves_the_backward_pass_channels_last(cpu):
+    layers, calls = [each for _ in range(3) for each in (nn.Conv2d(8, 8, 1), nn.SiLU())], []
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1)).to(memory_format=torch.channels_last)
+    x = torch.randn(2, 8, 5, 5).to(memory_format=torch.channels_last).requires_grad_()
+    ours, theirs = (
+        torch.autograd.grad(m(x).sum(), x) for m in (torch.compile(model, backend=folded(calls=calls)), model)
+    )
+    torch.testing.assert_close(ours, theirs)
+    assert len(calls) >= 6 and all(tensors[0].stride(1) == 1 for _, tensors, _ in calls)
+
+
 def test_a_result_has_the_strides_that_pytorch_s_had(cpu):
     def fn(x, w):
         return F.conv3d(x, w).view(2, -1)

@@ -218,6 +218,19 @@ def test_hopper_sums_its_rows(seed):
     run_some_candidate(problem, "hopper", seed, epilogue=epilogue)
 
 
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_depthwise_layer_repacks_an_image_that_lies_the_other_way(call, channels_last, device, monkeypatch):
+    monkeypatch.setattr("convforge.kernels.direct.plan._BRIEF_FLOPS", 0)
+    x, y = (integers((2, 8, 5, 11), torch.float16, device) for _ in range(2))
+    (x, y), w = (last(x), y) if channels_last else (x, last(y)), last(integers((8, 1, 3, 3), torch.float16, device))
+    args = {"conv_backward_data": (x, w, x.shape), "conv_backward_weight": (x, y, w.shape)}.get(call, (x, w))
+    problem = Sample(call, args, {"groups": 8, "padding": 1} | ({} if "weight" in call else {"out": y}))
+    plan = problem.plan(kernel="direct")
+    assert plan.steps[0] == "repack" and plan.workspace_bytes >= x.nbytes
+    assert_exact(plan(), problem.reference())
+
+
 def test_very_many_slices_of_two_sums_are_added_in_two_launches(device, monkeypatch):
     monkeypatch.setattr(sums, "_SLICES_FOR_EACH_SUM", 0)
     x, w = last(integers((3, 4, 24, 20), torch.float16, device)), integers((4, 1, 3, 3), torch.float16, device)

@@ -7,7 +7,7 @@ from ...problem.geometry import Direction
 from ...problem.strided import VECTOR_BYTES
 from ...runtime.device import Device
 from .. import cost
-from ..family import Offer, Refusal, ranked
+from ..family import Offer, PlanBuilder, Refusal, ranked
 from . import plan, stencil
 from .plan import TileConfig
 
@@ -65,6 +65,11 @@ def _tiles(problem: ConvProblem) -> list[TileConfig]:
     return [_tile(problem, *each) for each in _brief(problem) + usual]
 
 
+def _build(builder: PlanBuilder, problem: ConvProblem, name: str, tile: TileConfig) -> None:
+    build = plan.build_weight if problem.direction is Direction.BACKWARD_WEIGHT else plan.build_taps
+    build(builder, plan.uncrossed(builder, problem), tile)
+
+
 def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     weight = problem.direction is Direction.BACKWARD_WEIGHT
     pairs = problem.depth * problem.sizes[1 if weight else 2]
@@ -76,7 +81,7 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
         return [Refusal("direct", "it counts pixels in 32 bits")]
     work = cost.Work(fma=problem.flops_per_pixel / 2 * (1 if pairs == 1 else 4))
     rate = cost.shared_seconds(work, cost.DIRECT, device)
-    configs = [tile for tile in _tiles(problem) if stencil.size(tile.walks) <= _MAX_PRODUCTS]
-    build = plan.build_weight if weight else plan.build_taps
-    named = {tile.name: tile for tile in configs or [_tile(problem, 0, 0, 1)]}
-    return ranked(lambda builder, problem, name, tile: build(builder, problem, tile), problem, named, rate)
+    inner = plan.uncrossed(PlanBuilder(device), problem)
+    configs = [tile for tile in _tiles(inner) if stencil.size(tile.walks) <= _MAX_PRODUCTS]
+    named = {tile.name: tile for tile in configs or [_tile(inner, 0, 0, 1)]}
+    return ranked(_build, problem, named, rate)

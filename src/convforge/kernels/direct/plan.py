@@ -10,7 +10,7 @@ import triton.language as tl
 from ...problem.conv import ConvProblem
 from ...problem.expression import ElementwiseProblem
 from ...problem.geometry import Direction
-from ...problem.strided import SECTOR_BYTES
+from ...problem.strided import SECTOR_BYTES, Strided
 from ...runtime.compiler import gluon_fault
 from ...runtime.device import Device
 from ...runtime.steps import Integer, Launch, map_leaves
@@ -26,6 +26,7 @@ from .stencil import Walk, stencil
 GROUPS = 0
 _LANES = 128
 _LINE_BYTES = 128
+_LEAST_GROUPS = 8  # with fewer, both layouts fill their sectors
 _LIGHT_PRODUCTS = 72  # up to which a lane fits half of those registers
 _BRIEF_FLOPS = 2e7  # up to which latency sets the time, and gathering a filter costs less than one more launch
 _REGISTERS, _RESIDENT_LANES = 1 << 16, 512  # of a processor
@@ -42,10 +43,30 @@ class TileConfig:
         return f"direct_{patch}_{chunk}_{self.vector}" + "_spread" * (self.walks[-1].spacing > self.walks[-1].dilation)
 
 
+def _lies_last(tensor: Strided) -> bool:
+    return 0 < tensor.strides[GROUPS] < min((stride for stride in tensor.strides[3:] if stride), default=math.inf)
+
+
 def groups_innermost(problem: ConvProblem) -> bool:
     """Whether the image is channels-last."""
-    strides = problem.a.tensor.strides
-    return 0 < strides[GROUPS] < min((stride for stride in strides[3:] if stride), default=math.inf)
+    return _lies_last(problem.a.tensor)
+
+
+def _order(problem: ConvProblem, last: bool) -> tuple[int, ...]:
+    spatial = range(3, len(problem.sizes))
+    return (1, *spatial, 2, GROUPS) if last else (1, GROUPS, 2, *spatial)
+
+
+def uncrossed(builder: PlanBuilder, problem: ConvProblem) -> ConvProblem:
+    """Lanes follow one image's memory, and would use a sector for each element of an image that lies the other way."""
+    weight = problem.direction is Direction.BACKWARD_WEIGHT
+    a, other = problem.a.tensor, problem.b.tensor if weight else problem.written[0]
+    whole = all(any(tensor.strides[3:]) and tensor.strides[GROUPS] for tensor in (a, other))
+    if not whole or _lies_last(a) == _lies_last(other) or problem.groups < _LEAST_GROUPS or is_brief(problem):
+        return problem
+    if weight:
+        return replace(problem, b=stage(builder, problem.b, _order(problem, _lies_last(a))))
+    return replace(problem, a=stage(builder, problem.a, _order(problem, _lies_last(other))))
 
 
 def is_brief(problem: ConvProblem) -> bool:
@@ -54,8 +75,7 @@ def is_brief(problem: ConvProblem) -> bool:
 
 def _prepared(builder: PlanBuilder, problem: ConvProblem, vector: int) -> ConvProblem:
     """A pass of its own for what the kernel would redo at every tap, and for filters that must load as vectors."""
-    last, spatial = groups_innermost(problem), range(3, len(problem.sizes))
-    order = (1, *spatial, 2, GROUPS) if last else (1, GROUPS, 2, *spatial)
+    order = _order(problem, last := groups_innermost(problem))
     a, b, window = problem.a, problem.b, problem.window
     if repeats_input(problem) or (a.prologue and problem.taps > 2):
         a, window = stage(builder, a, order, window), tuple(axis.padded() for axis in window)

@@ -29,6 +29,8 @@ CHANNELS_LAST = torch.ops.convforge.channels_last.default
 
 
 def _reads_strides(node: Node) -> bool:
+    if node.target is aten.as_strided_scatter.default and node.all_input_nodes[0].target is aten.full.default:
+        return value(node).dim() > 1  # a new vector lies only one way. The gradient of an adaptive pool makes one
     if isinstance(node.target, OpOverload):
         return node.target.__name__.startswith(_READS_STRIDES)
     return isinstance(node.target, HigherOrderOperator)
