@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import functools
 import threading
 from ctypes import CFUNCTYPE, POINTER, c_int, c_void_p
 from types import SimpleNamespace
@@ -70,6 +71,7 @@ def in_python(device, monkeypatch):
         pytest.skip("it launches through the CUDA driver")
     monkeypatch.setattr(replay, "library", None)
     monkeypatch.setattr(routes, "_routes", {})
+    monkeypatch.setattr(routes, "program_for", functools.cache(routes.new_program))
     assert replay.build().result(wait=True), replay.build().fault
     names = []
     monkeypatch.setattr(override, "route_for", lambda name, args: names.append(name) or routes.route_for(name, args))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..problem import dtypes
 from ..problem.layout import channels_last_order, looks_channels_last, parse_layouts, spatial_rank
 from ..problem.window import MAX_LENGTH, PerAxis, per_axis
 from .binding import Fusion, as_tensor
@@ -30,6 +31,8 @@ class Concatenated(NamedTuple):
 
 def upsample(x: Any, factor: PerAxis) -> Upsampled:
     """For `conv`'s x: each pixel of x repeated `factor` times, which is an int or one for each spatial axis."""
+    if factor is None:
+        raise TypeError("factor is None; expected an int, or one for each spatial axis")
     return Upsampled(as_tensor("x", x), factor)
 
 
@@ -41,7 +44,7 @@ def cat(tensors: Sequence[Any], dim: int = 1) -> Concatenated:
         raise ValueError(f"there are {len(tensors)} tensors; expected 1 to {MAX_SOURCES}")
     if type(dim) is not int:
         raise TypeError(f"dim is {dim!r}; expected an int")
-    parts = [each if isinstance(each, Upsampled) else Upsampled(as_tensor("a source", each), 1) for each in tensors]
+    parts = [each if isinstance(each, Upsampled) else Upsampled(as_tensor("a source", each), None) for each in tensors]
     return Concatenated(tuple(parts), dim)
 
 
@@ -53,6 +56,8 @@ class Assembly(Fixed):
     repeats: tuple[tuple[int, ...], ...]  # for each source, along each of its axes
 
     def __call__(self, *sources: torch.Tensor) -> torch.Tensor:
+        for source in sources:
+            dtypes.require("the dtype of a source", source.dtype, (sources[0].dtype,))
         parts = []
         for source, repeats, shape in zip(sources, self.repeats, self.shapes(sources), strict=True):
             spread = [n for pair in zip(source.shape, repeats, strict=True) for n in pair]
@@ -63,7 +68,13 @@ class Assembly(Fixed):
     def shapes(self, sources: Sequence[torch.Tensor]) -> list[list[int]]:
         """Of each source, once upsampled."""
         pairs = zip(sources, self.repeats, strict=True)
-        return [[n * times for n, times in zip(each.shape, repeats, strict=True)] for each, repeats in pairs]
+        shapes = [[n * times for n, times in zip(each.shape, repeats, strict=True)] for each, repeats in pairs]
+        across = [shape[: self.dim] + shape[self.dim + 1 :] for shape in shapes]
+        if any(each != across[0] for each in across):
+            raise ValueError(f"the sources have shapes {shapes}; expected them to differ only in axis {self.dim}")
+        if any(isinstance(n, int) and n > MAX_LENGTH for shape in shapes for n in shape):
+            raise ValueError(f"the sources have shapes {shapes}; the limit of an axis is {MAX_LENGTH}")
+        return shapes
 
     def like(self, sources: Sequence[torch.Tensor]) -> torch.Tensor:
         """A meta tensor with the whole's shape, type and order in memory."""
@@ -85,27 +96,20 @@ def as_prologue(x: Upsampled | Concatenated, layouts: Any, groups: Any) -> tuple
     """The first source, and the assembly bound to the others. A lone tensor needs none."""
     parts, dim = (x.parts, x.dim) if isinstance(x, Concatenated) else ((x,), 1)
     rank = spatial_rank(layouts, "x", parts[0].tensor.shape)
-    letters = parse_layouts(layouts, rank, False)[0].letters
+    letters = "NC" + "DHW"[-rank:] if layouts is None else parse_layouts(layouts, rank, False)[0].letters
     if any(part.tensor.dim() != len(letters) for part in parts):
-        raise ValueError(f"the sources have shapes {_shapes(parts)}; expected {len(letters)} axes each, {letters}")
+        shapes = [tuple(part.tensor.shape) for part in parts]
+        raise ValueError(f"the sources have shapes {shapes}; expected {len(letters)} axes each, {letters}")
     joinable = "DHW" + "C" * (groups == 1 or "G" in letters)
     if not -len(letters) <= dim < len(letters) or (len(parts) > 1 and letters[dim] not in joinable):
         raise ValueError(f"dim is {dim}; expected a spatial axis of {letters}, or the channels of one group")
 
     def repeats(part: Upsampled) -> tuple[int, ...]:
+        if part.factor is None:
+            return (1,) * len(letters)
         factors = dict(zip("DHW"[-rank:], per_axis("factor", part.factor, rank, 1), strict=True))
         return tuple([factors.get(letter, 1) for letter in letters])
 
-    dim %= len(letters)
-    shapes = Assembly(dim, tuple(map(repeats, parts))).shapes([part.tensor for part in parts])
-    if any(shape[:dim] + shape[dim + 1 :] != shapes[0][:dim] + shapes[0][dim + 1 :] for shape in shapes):
-        raise ValueError(f"the sources have shapes {shapes}; expected them to differ only in axis {dim}")
-    if any(isinstance(n, int) and n > MAX_LENGTH for shape in shapes for n in shape):
-        raise ValueError(f"the sources have shapes {shapes}; the limit of an axis is {MAX_LENGTH}")
     kept = [part for part in parts if part.tensor.shape[dim]] or [parts[0]]
-    assembly, (first, *others) = Assembly(dim, tuple(map(repeats, kept))), [part.tensor for part in kept]
+    assembly, (first, *others) = Assembly(dim % len(letters), tuple(map(repeats, kept))), [part.tensor for part in kept]
     return first, Fusion(assembly, tuple(others)) if others or max(assembly.repeats[0]) > 1 else None
-
-
-def _shapes(parts: Sequence[Upsampled]) -> list[tuple[int, ...]]:
-    return [tuple(part.tensor.shape) for part in parts]

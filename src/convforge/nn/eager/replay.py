@@ -58,15 +58,17 @@ def load(wait: bool = False) -> bool:
     return library is not None
 
 
-def _add_launch(block: Any, sources: dict[int, tuple[int, int]]) -> None:
-    """Scalars have no source: the block holds them, from the call that it has just served."""
-    pointers = [*(each[1:] for each in block.maps), *(each for each in block.patches if each[1] in sources)]
-    patches = array(
-        "q", [n for at, slot, offset in pointers for n in (at, sources[slot][0], sources[slot][1] + offset)]
-    )
+def _add_launch(block: Any, sources: dict[int, tuple[int, int]], bits: dict[int, int]) -> None:
+    """Both are by slot. A source is its number in `replay.cpp`, and an offset from that."""
+    words, patches = array("q", block.words), array("q")
+    for place, slot, offset in (*(each[1:] for each in block.maps), *block.patches):
+        if slot in bits:
+            words[place] = bits[slot]
+        else:
+            patches.extend((place, sources[slot][0], sources[slot][1] + offset))
     maps, config = array("Q", [each[0].getPtr() for each in block.maps]), block.config
     shape = (config.gridDimX, config.blockDimX, config.sharedMemBytes, config.numAttrs)
-    lists = (*block.words.buffer_info(), patches.buffer_info()[0], len(pointers), *maps.buffer_info())
+    lists = (*words.buffer_info(), patches.buffer_info()[0], len(patches) // 3, *maps.buffer_info())
     library.add_launch(int(block.function), *shape, *lists)
 
 
@@ -87,8 +89,9 @@ def learn(route: Route, name: str, args: Sequence[Any], made: Sequence[Any], res
             sources.append(returned.get(id(tensor), (workspace, size)))
             if id(tensor) not in returned:  # a gradient that nobody wants
                 size += cdiv(tensor.nbytes, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        bits = dict(enumerate(launcher.bits, len(sources)))
         for block in launcher.runner.launchers:
-            _add_launch(block, dict(enumerate(sources)) | {WORKSPACE: (workspace, 0)})
+            _add_launch(block, dict(enumerate(sources)) | {WORKSPACE: (workspace, 0)}, bits)
     _outcomes[number := next(_numbers)] = route.outcome
     library.learn(number, size, name == convolutions.BACKWARD and args[-1][2])
 

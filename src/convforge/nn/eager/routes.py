@@ -11,8 +11,9 @@ from torch import Tensor
 from ...ops.call import Call, Launcher, Output
 from ...ops.describe import Kept, describe
 from ...ops.describer import Gathered
-from ...planning.program import new_program
+from ...planning.program import new_program, program_for
 from ...problem import dtypes
+from ...problem.norm import Normalization
 from ...problem.strided import VECTOR_BYTES
 from ...runtime.device import interpreting
 from .. import rule
@@ -74,8 +75,10 @@ def _call(part: Part, unbatched: bool) -> Call:
     own, (*prologues, epilogue) = part.request.tensors, part.request.fusions
     tensors = [*own, *(epilogue.operands if epilogue else ())]
     gathered = Gathered(tensors, [*[len(own)] * (len(prologues) + 1), len(tensors)], ())
-    # A route keeps only its launchers. Cached steps would make the garbage collector a quarter of a new size's cost.
-    call, _ = describe(part.request, gathered, None, Kept(), new_program)
+    # Cached steps would make the garbage collector a quarter of a new size's cost. But a norm may come again with only
+    # a new momentum, at every step.
+    planner = program_for if isinstance(part.request.operation, Normalization) else new_program
+    call, _ = describe(part.request, gathered, None, Kept(), planner)
     if call.program and (reason := rule.for_kernel(call.program.device, call.program.kernel)):
         raise Declined(reason)
     if unbatched:
