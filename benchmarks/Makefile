@@ -20,11 +20,14 @@ host = $(PYTHON) overhead.py
 first-call = $(PYTHON) first_call.py
 models = $(PYTHON) models.py --output $(RESULTS)/models.json
 unchanged = $(PYTHON) unchanged.py speed
+first-step = $(PYTHON) unchanged.py start resnet50 && $(PYTHON) unchanged.py start efficientnet-b0
+draw = $(PYTHON) draw.py 2 > $(RESULTS)/drawn.csv && $(BENCH) $(RESULTS)/draw.csv $(RESULTS)/drawn.csv
 decoders = $(PYTHON) decoders.py
 # The second batch has more than 2^31 elements.
 large-batch = $(RUN) -n 63 && $(RUN) -n 64
 
-FIGURES := conv held-out tf32 fused quantized pool norm tensor choice host first-call models unchanged decoders large-batch
+FIGURES := conv held-out tf32 fused quantized pool norm tensor choice host first-call models unchanged
+FIGURES += first-step draw decoders large-batch
 
 .PHONY: all $(FIGURES)
 .NOTPARALLEL:

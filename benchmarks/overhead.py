@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import convforge as cf
+from convforge.nn.eager import replay
 from convforge.runtime.compiler import compiled_count
 from convforge.workloads.layers import random_tensor
 
@@ -39,6 +40,21 @@ def block(total: torch.Tensor, scale: torch.Tensor, shift: torch.Tensor, skip: t
     return F.silu(total * scale[:, None, None] + shift[:, None, None]) + skip
 
 
+def under_enable() -> None:
+    x, vector = torch.randn(1, 256, 14, 14, device="cuda"), torch.ones(256, device="cuda")
+    pointwise, dense = torch.randn(1024, 256, 1, 1, device="cuda"), torch.randn(256, 256, 3, 3, device="cuda")
+    calls = {
+        "F.conv2d, 1x1": lambda: F.conv2d(x, pointwise),
+        "F.conv2d, 3x3": lambda: F.conv2d(x, dense, padding=1),
+        "F.batch_norm": lambda: F.batch_norm(x, vector, vector, vector, vector),
+    }
+    theirs = microseconds(calls)
+    replay.load(wait=True)
+    with cf.enable():
+        for name, ours in microseconds(calls).items():
+            print(f"{name}: {ours:.1f} us under enable, and {theirs[name]:.1f} without")
+
+
 def main() -> None:
     torch.backends.cudnn.benchmark = True
     x, w, skip = last(1, 128, 14, 14), last(128, 128, 3, 3), last(1, 128, 14, 14)
@@ -58,6 +74,7 @@ def main() -> None:
     firsts = {name: once(call) for name, call in calls.items()}
     for name, repeated in microseconds(calls).items():
         print(f"{name}: first call {firsts[name]:.2f} s, then {repeated:.1f} us")
+    under_enable()
 
     big, bank = last(64, 128, 28, 28), last(512, 128, 1, 1)
     for label, filters, padding, activation in (("3x3", w, 1, F.silu), ("1x1", bank, 0, F.hardswish)):

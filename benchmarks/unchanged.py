@@ -158,7 +158,7 @@ def _gratings(count: int) -> tuple[torch.Tensor, torch.Tensor]:
     labels, axis = torch.randint(16, (count, 1, 1, 1), device=DEVICE), torch.arange(64, device=DEVICE)
     across = (labels * torch.pi / 16).cos() * axis[:, None] + (labels * torch.pi / 16).sin() * axis
     stripes = (across + 7 * torch.rand(labels.shape, device=DEVICE)).sin()
-    return 0.1 * stripes + torch.randn(count, 3, 64, 64, device=DEVICE), labels.flatten()
+    return 0.25 * stripes + torch.randn(count, 3, 64, 64, device=DEVICE), labels.flatten()
 
 
 @app.command()
