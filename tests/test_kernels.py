@@ -14,6 +14,7 @@ from convforge.problem.dtypes import FP8
 from convforge.sampling.convolutions import CALLS, long_stride, long_window, one_tap
 from convforge.sampling.kinds import HALO, WIDE
 from convforge.sampling.samples import Sample, integers, last, scattered
+from convforge.sampling.trial import try_case
 
 HOPPER_TYPES = (torch.float16, torch.float16, torch.bfloat16, torch.bfloat16, torch.float32, torch.int8, *FP8)
 
@@ -229,6 +230,12 @@ def test_a_depthwise_layer_repacks_an_image_that_lies_the_other_way(call, channe
     plan = problem.plan(kernel="direct")
     assert plan.steps[0] == "repack" and plan.workspace_bytes >= x.nbytes
     assert_exact(plan(), problem.reference())
+
+
+def test_a_prologue_s_operand_is_not_read_past_the_batch(device, memcheck):
+    x, w, scale = (integers(shape, torch.float16) for shape in ((3, 8, 2, 2), (8, 8, 1, 1), (3, 8, 1, 1)))
+    options = {"x_op": cf.fuse(torch.mul, scale), "out": torch.empty_like(x)}
+    try_case(Sample("conv", (last(x), w), options), "portable_32x32", torch.device(device), memcheck)
 
 
 def test_very_many_slices_of_two_sums_are_added_in_two_launches(device, monkeypatch):

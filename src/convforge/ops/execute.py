@@ -99,9 +99,8 @@ def _recorded(
     factors, leaves = tensors[:count], _leaves(call.function, tensors, min(count, 1))
     assembly = assembly_in(request.fusions[0])
     others = request.fusions[0].operands if request.fusions[0] and assembly else ()
-    needs = [any(t.requires_grad for t in (*factors, *others))] * min(count, 1) + [
-        leaf.requires_grad for leaf in leaves
-    ]
+    needs = [any(t.requires_grad for t in (*factors, *others))] * min(count, 1)
+    needs += [leaf.requires_grad for leaf in leaves]
     wanted = tuple(i for i, need in enumerate(needs) if need)
     reads = derive(trace.expression, len(needs), wanted, tuple(range(len(trace.members)))).reads
     kept = Kept(request.operation is MAX_POOL and 0 in wanted, count > 0 and 0 in reads)
@@ -143,9 +142,8 @@ class _Recorded(torch.autograd.Function):
         if factors and 0 in wanted:
             ctx.wanted[0] = dtypes.default_result(factors[0].dtype)
         read = (value if i in reads else None for i, value in enumerate(inputs))
-        ctx.save_for_backward(
-            *read, *_partners(call, tensors, results, ctx.needs), *(others if others and ctx.needs[1] else ())
-        )
+        sources = others if ctx.assembly and ctx.needs[1] else ()
+        ctx.save_for_backward(*read, *_partners(call, tensors, results, ctx.needs), *sources)
         ctx.set_materialize_grads(False)
         return tuple(results)
 

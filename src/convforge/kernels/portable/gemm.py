@@ -59,11 +59,13 @@ def tap_gemm(
         at = tile.spans[i].source + offsets[i] * schedule.axes[i].step
         spots += (tl.where(images < schedule.axes[0].length, at, _NOWHERE) if i == 1 else at,)
         a_tile, b_tile, taps = a_tile + (at.to(tl.int64),), b_tile + (tile.spans[i].tap,), taps + (zero,)
+    # One mask serves the batch and the first axis, unless a prologue's operand may lack that axis.
+    batched = True if len(a.operands) == 1 else images < schedule.axes[0].length
 
     # One flat loop, which Triton can pipeline. `taps` and `channel` turn like an odometer.
     total, channel = tl.zeros([M, N], ACCUMULATOR), zero
     for _step in range(count_taps(tile) * tl.cdiv(depth, K)):
-        a_shift, a_inside = (zero, zero, channel * K), (True, True, _below(across, depth - channel * K, EVEN))
+        a_shift, a_inside = (zero, zero, channel * K), (True, batched, _below(across, depth - channel * K, EVEN))
         b_shift, b_inside = a_shift, (True, _below(columns, width, EVEN), _below(down, depth - channel * K, EVEN))
         for i in tl.static_range(1, len(offsets)):
             a_shift += (taps[i] * schedule.axes[i].move.value,)
