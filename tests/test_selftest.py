@@ -15,7 +15,8 @@ from convforge.sampling.trial import try_case
 @pytest.mark.parametrize("shard", range(3))
 def test_the_cpu_back_end_passes(shard, invoke):
     result = invoke("selftest", "--cases", 2 * KINDS, "--shard", f"{shard}/3")
-    assert result.exit_code == 0 and "100 cases passed and 0 failed" in result.stdout, result.output
+    count = 2 * len(range(shard, KINDS, 3))
+    assert result.exit_code == 0 and f"{count} cases passed and 0 failed" in result.stdout, result.output
 
 
 @pytest.mark.parametrize("number", [*range(38), pytest.param(38, marks=pytest.mark.gpu), *range(39, 42)])

@@ -17,7 +17,7 @@ from .convolutions import long_stride, long_window, one_tap, patches, plain_wind
 from .fusions import FUSIONS, converted, residual, statistics
 from .samples import ARRANGEMENTS, TYPES, Dice, Sample
 
-KINDS = 150
+KINDS = 140
 _NEW_LAYERS, _NEW_IMAGES = 4, 20  # that a case tries before it keeps its kind's own sizes
 _ARRANGED = ("last", "last", "named", *ARRANGEMENTS)
 WIDE = (3, 20, 8, 24, 32, 64, 72, 96, 128, 192, 264)

@@ -9,8 +9,6 @@ from ...runtime.device import Device
 from .emit import TRITON_TYPES
 from .formats import round_mantissa
 
-_PIPELINE_BYTES = 64 << 10
-
 
 def uses_tf32(problem: ConvProblem, device: Device) -> bool:
     return problem.tf32 and device.has_tf32
@@ -32,9 +30,9 @@ def stages(problem: ConvProblem, device: Device, stage_bytes: int) -> int:
     """Of Triton's pipeline, such that two programs fit a processor. Each extra operand would get buffers too."""
     if len(problem.factors) > 2:
         return 1
-    if device.has_mma_sync:  # one stage is in registers, and a third program gains more than a longer pipeline
-        return min(max(min(device.shared_bytes // 2, _PIPELINE_BYTES) // stage_bytes + 1, 2), 5)
-    return 2 if device.backend == "hip" else min(max(device.shared_bytes // 2 // stage_bytes, 2), 4)
+    buffers = device.shared_bytes // 2 // stage_bytes
+    in_registers = device.backend == "cuda" and not device.hopper and int(device.arch) != 100  # with mma.sync, one is
+    return 2 if device.backend == "hip" else min(max(buffers + in_registers, 2), 4)
 
 
 def needs_plain_operands(problem: ConvProblem) -> bool:

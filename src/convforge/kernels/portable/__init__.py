@@ -25,6 +25,7 @@ from .gemm import tap_gemm, weight_gemm
 _TILE_CYCLES = 1980  # to start and to store one
 _FEW_READS = 2
 _LINE_BYTES = 128
+_PIPELINE_BYTES = 64 << 10
 _RESIDENT = 2  # programs on one processor
 
 
@@ -137,7 +138,8 @@ def _launch(
     stage_bytes = (tile.m + tile.n) * step * max(problem.dtype.itemsize, 2)
     stages = products.stages(problem, device, stage_bytes)
     warps = tile.warps * (2 if device.is_rdna and problem.dtype == torch.float64 else 1)  # or it would spill
-    warps = min(warps, 4) if _is_lean(problem, device) else warps
+    if _is_lean(problem, device):  # one stage is in registers, and a third program gains more than a longer pipeline
+        warps, stages = min(warps, 4), min(min(device.shared_bytes // 2, _PIPELINE_BYTES) // stage_bytes + 1, 5)
     builder.steps.append(Launch(tile.name, kernel, programs, args, {"num_warps": warps, "num_stages": stages}))
 
 
@@ -199,9 +201,9 @@ def _term_seconds(problem: ConvProblem, device: Device, tile: TileConfig, loaded
 
 
 def _in_lines(problem: ConvProblem, device: Device, tile: TileConfig) -> int:
-    """The elements that backward weight pays for at one pixel. To `cp.async`, part of a cache line costs the whole."""
+    """The elements that backward weight pays for at one pixel. A narrow group wastes the rest of a cache line."""
     line = _LINE_BYTES // problem.dtype.itemsize
-    if not _is_lean(problem, device):
+    if problem.groups == 1 or not _is_lean(problem, device):
         return tile.m + tile.n
     return max(tile.m, line) + tile.n * line // min(problem.depth, tile.n, line)
 

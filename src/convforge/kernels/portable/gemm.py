@@ -19,7 +19,7 @@ _NOWHERE = tl.constexpr(-(2**31))  # no tap brings it inside
 
 @triton.jit
 def _below(channels: tl.tensor, count: tl.tensor, EVEN: tl.constexpr) -> tl.tensor:
-    return True if EVEN else channels < count
+    return tl.full([1, 1], 1, tl.int1) if EVEN else channels < count
 
 
 @triton.jit
