@@ -59,12 +59,19 @@ WEIGHT_TILES = (
 )
 
 
+def _fills_vectors(problem: ConvProblem) -> bool:
+    """Whether both factors' channels do. A thread keeps an address and masks for each of its loads."""
+    other = problem.sizes[1] if problem.direction is Direction.BACKWARD_WEIGHT else problem.columns
+    return math.gcd(problem.depth, other) * problem.dtype.itemsize % VECTOR_BYTES == 0
+
+
 def _is_lean(problem: ConvProblem, device: Device) -> bool:
     """Whether `mma.sync` takes the factors as they are loaded, which leaves a warp registers for 64 by 64 sums.
 
     It then reads a third less of shared memory for each product than with 64 by 32.
     """
-    return device.has_mma_sync and problem.dtype in dtypes.HALF and not (problem.a.prologue or problem.b.prologue)
+    plain = not (problem.a.prologue or problem.b.prologue)
+    return device.has_mma_sync and problem.dtype in dtypes.HALF and plain and _fills_vectors(problem)
 
 
 def _largest_tile(problem: ConvProblem, device: Device) -> int:
@@ -90,6 +97,7 @@ def _step(problem: ConvProblem, device: Device, tile: TileConfig) -> int:
     least = 32 if long and device.has_tensor_cores else 16
     short = problem.dtype == torch.float32 or device.is_rdna
     short |= _is_lean(problem, device) and _is_crowded(problem, device, tile)
+    short |= problem.direction is Direction.BACKWARD_WEIGHT and not _fills_vectors(problem)
     most = 16 if products.on_fma_units(problem, device) else 32 if short else 64
     if problem.direction is Direction.BACKWARD_WEIGHT:
         return most
@@ -138,7 +146,8 @@ def _launch(
     stage_bytes = (tile.m + tile.n) * step * max(problem.dtype.itemsize, 2)
     stages = products.stages(problem, device, stage_bytes)
     warps = tile.warps * (2 if device.is_rdna and problem.dtype == torch.float64 else 1)  # or it would spill
-    if _is_lean(problem, device):  # one stage is in registers, and a third program gains more than a longer pipeline
+    if _is_lean(problem, device) and problem.a.tensor.contiguous_along(CHANNELS):
+        # One stage is in registers, and a third program gains more than a longer pipeline.
         warps, stages = min(warps, 4), min(min(device.shared_bytes // 2, _PIPELINE_BYTES) // stage_bytes + 1, 5)
     builder.steps.append(Launch(tile.name, kernel, programs, args, {"num_warps": warps, "num_stages": stages}))
 
@@ -212,7 +221,9 @@ def _offer(problem: ConvProblem, device: Device, tile: TileConfig) -> Offer | Re
     if tile.m * tile.n > _largest_tile(problem, device):
         return Refusal(tile.name, "in this type and on this GPU, a tile so large spills registers")
     if max(tile.m, tile.n) > 128 and not _is_lean(problem, device):
-        return Refusal(tile.name, "a tile so long is for mma.sync in half precision, without a prologue")
+        return Refusal(
+            tile.name, "a tile so long is for mma.sync on whole vectors of half precision, without a prologue"
+        )
     if problem.direction is Direction.BACKWARD_WEIGHT:
         per_term = _term_seconds(
             problem, device, tile, _in_lines(problem, device, tile), _fills_no_vector(problem) * tile.n
