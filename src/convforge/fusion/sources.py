@@ -56,8 +56,6 @@ class Assembly(Fixed):
     repeats: tuple[tuple[int, ...], ...]  # for each source, along each of its axes
 
     def __call__(self, *sources: torch.Tensor) -> torch.Tensor:
-        for source in sources:
-            dtypes.require("the dtype of a source", source.dtype, (sources[0].dtype,))
         parts = []
         for source, repeats, shape in zip(sources, self.repeats, self.shapes(sources), strict=True):
             spread = [n for pair in zip(source.shape, repeats, strict=True) for n in pair]
@@ -66,7 +64,9 @@ class Assembly(Fixed):
         return whole.movedim(1, -1).contiguous().movedim(-1, 1) if _is_channels_last(sources) else whole
 
     def shapes(self, sources: Sequence[torch.Tensor]) -> list[list[int]]:
-        """Of each source, once upsampled."""
+        """Of each source, once upsampled. It checks that they go together."""
+        for source in sources:
+            dtypes.require("the dtype of a source", source.dtype, (sources[0].dtype,))
         pairs = zip(sources, self.repeats, strict=True)
         shapes = [[n * times for n, times in zip(each.shape, repeats, strict=True)] for each, repeats in pairs]
         across = [shape[: self.dim] + shape[self.dim + 1 :] for shape in shapes]

@@ -60,7 +60,7 @@ def families(kind: type, device: Device) -> tuple[Family, ...]:
     return table[kind]
 
 
-def direct_families(problem: ConvProblem, among: Sequence[Family]) -> Sequence[Family]:
+def families_to_ask(problem: ConvProblem, among: Sequence[Family]) -> Sequence[Family]:
     """Those that can be asked about a problem as it is. Only Hopper has a loader for several sources."""
     from . import hopper
 

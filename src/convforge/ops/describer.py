@@ -188,7 +188,6 @@ class Describer:
         dtype, sources = self.tensors[0].dtype, []
         for slot, repeats in zip(self.source_slots(), assembly.repeats, strict=True):
             self.require_device("a source", tensor := self.tensors[slot])
-            dtypes.require("the dtype of a source", tensor.dtype, (dtype,))
             own = Frame(layout.sizes("a source", tensor.shape, frame.sizes[0]), layout)
             times = dict(zip(layout.letters, repeats, strict=True))
             inner = tuple(times.get(letter, 1) for letter in layout.canonical)

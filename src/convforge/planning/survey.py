@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from ..kernels import Family, direct_families, families, inner_families
+from ..kernels import Family, families, families_to_ask, inner_families
 from ..kernels.family import Offer, PlanBuilder, Refusal
 from ..problem import Problem
 from ..problem.conv import ConvProblem
@@ -59,11 +59,11 @@ def _replies(
 ) -> list[Offer | Refusal]:
     from ..rewrites import again_after
 
-    replies = [reply for family in direct_families(problem, among) for reply in family(problem, device)]
+    replies = [reply for family in families_to_ask(problem, among) for reply in family(problem, device)]
     for rewriter in rewriters:
         found: list[Offer | Refusal] = []
+        again = again_after(rewriter)
         for each in rewriter(problem, device):
-            again = again_after(rewriter)
             found += [each] if isinstance(each, Refusal) else _offers(each, problem, device, among, again)
         replies += _cheapest_by_name(found, "total_seconds")
     return _cheapest_by_name(replies, "rate")

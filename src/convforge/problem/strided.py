@@ -10,6 +10,7 @@ import torch
 WORKSPACE = -1  # the slot of the call's scratch buffer
 VECTOR_BYTES = 16  # the widest load, and the alignment that TMA needs
 SECTOR_BYTES = 32  # the unit in which the caches move memory
+LINE_BYTES = 128  # and that in which they keep it
 
 
 @dataclass(frozen=True)

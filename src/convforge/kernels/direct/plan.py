@@ -10,7 +10,7 @@ import triton.language as tl
 from ...problem.conv import ConvProblem
 from ...problem.expression import ElementwiseProblem
 from ...problem.geometry import Direction
-from ...problem.strided import SECTOR_BYTES, Strided
+from ...problem.strided import LINE_BYTES, SECTOR_BYTES, Strided
 from ...runtime.compiler import gluon_fault
 from ...runtime.device import Device
 from ...runtime.steps import Integer, Launch, map_leaves
@@ -25,7 +25,6 @@ from .stencil import Walk, stencil
 
 GROUPS = 0
 _LANES = 128
-_LINE_BYTES = 128
 _LEAST_GROUPS = 8  # with fewer, both layouts fill their sectors
 _LIGHT_PRODUCTS = 72  # up to which a lane fits half of those registers
 _BRIEF_FLOPS = 2e7  # up to which latency sets the time, and gathering a filter costs less than one more launch
@@ -91,7 +90,7 @@ def _cluster(problem: ConvProblem, vector: int) -> int:
     vectors, size = problem.groups // vector, vector * problem.a.tensor.strides[GROUPS] * problem.dtype.itemsize
     if not groups_innermost(problem):
         return 1
-    counts = range(cdiv(_LINE_BYTES, size), min(vectors, 4 * _LINE_BYTES))
+    counts = range(cdiv(LINE_BYTES, size), min(vectors, 4 * LINE_BYTES))
     return next((n for n in counts if vectors % n == 0 and n * size % SECTOR_BYTES == 0), vectors)
 
 

@@ -14,6 +14,7 @@ from ...runtime.steps import Pointer, TensorMap
 from ..common.arguments import CHANNELS
 from ..common.boxes import Cover, Limits
 from ..common.planes import PIXELS, is_pointwise
+from ..common.staging import repeats_input
 
 LIMITS = Limits(extent=256, step=8)
 _MAX_STRIDE_BYTES = 2**40
@@ -54,7 +55,7 @@ def reads_plane(problem: ConvProblem) -> bool:
 
 def reads_sources(problem: ConvProblem) -> bool:
     """A box lies in one source, so it is one position long across a seam, which the last axis cannot afford."""
-    a, plain = problem.a, problem.groups == 1 and all(axis.mode == "zeros" for axis in problem.window)
+    a, plain = problem.a, problem.groups == 1 and not repeats_input(problem)
     mapped = all(max(source.repeats) == 1 for source in a.sources) and all(map(reads_image, (a.tensor, *a.tensors)))
     return plain and mapped and len(a.sources) <= _MAX_SOURCES and a.seam != len(problem.sizes) - 1
 

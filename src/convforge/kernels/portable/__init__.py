@@ -10,7 +10,7 @@ import triton.language as tl
 from ...problem import dtypes
 from ...problem.conv import ConvProblem, Operand
 from ...problem.geometry import Direction
-from ...problem.strided import VECTOR_BYTES
+from ...problem.strided import LINE_BYTES, VECTOR_BYTES
 from ...runtime.device import Device
 from ...runtime.steps import Launch
 from .. import cost
@@ -24,7 +24,6 @@ from .gemm import tap_gemm, weight_gemm
 
 _TILE_CYCLES = 1980  # to start and to store one
 _FEW_READS = 2
-_LINE_BYTES = 128
 _PIPELINE_BYTES = 64 << 10
 _RESIDENT = 2  # programs on one processor
 
@@ -211,7 +210,7 @@ def _term_seconds(problem: ConvProblem, device: Device, tile: TileConfig, loaded
 
 def _in_lines(problem: ConvProblem, device: Device, tile: TileConfig) -> int:
     """The elements that backward weight pays for at one pixel. A narrow group wastes the rest of a cache line."""
-    line = _LINE_BYTES // problem.dtype.itemsize
+    line = LINE_BYTES // problem.dtype.itemsize
     if problem.groups == 1 or not _is_lean(problem, device):
         return tile.m + tile.n
     return max(tile.m, line) + tile.n * line // min(problem.depth, tile.n, line)
