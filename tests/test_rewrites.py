@@ -55,11 +55,11 @@ def test_unrolled(seed, device):
 
 
 @pytest.mark.parametrize("seed", range(32))
-def test_banded(seed, device):
+def test_packed(seed, device):
     more = {"channels": (1, 3, 8, 19), "spoilt": seed < 12, "arrangement": "last" if seed % 2 else None}
     more |= POINTWISE if seed % 4 == 3 else {"groups": (1,)}
-    problem = accepted_by("banded", 4 * seed + 3, device, **more)
-    run_some_candidate(problem, "banded", seed, **hooks(problem, seed) if seed >= 20 else {})
+    problem = accepted_by("packed", 4 * seed + 3, device, **more)
+    run_some_candidate(problem, "packed", seed, **hooks(problem, seed) if seed >= 20 else {})
 
 
 @pytest.mark.parametrize("seed", [seed for seed in range(28) if CALLS[seed % 4] != "conv_backward_weight"])

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from ..kernels.family import Refusal
 from ..problem.conv import ConvProblem
 from ..runtime.device import Device
-from . import assembled, banded, folded, groups, patches, pixels, split, swapped, unrolled
+from . import assembled, folded, groups, packed, patches, pixels, split, swapped, unrolled
 from .rewrite import Rewrite
 
 Rewriter: TypeAlias = Callable[[ConvProblem, Device], Sequence[Rewrite | Refusal]]
@@ -14,7 +14,7 @@ Rewriter: TypeAlias = Callable[[ConvProblem, Device], Sequence[Rewrite | Refusal
 _REWRITERS: tuple[Rewriter, ...] = (
     groups.rewrites,
     pixels.rewrites,
-    banded.rewrites,
+    packed.rewrites,
     patches.rewrites,
     folded.rewrites,
     unrolled.rewrites,

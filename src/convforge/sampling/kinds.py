@@ -83,7 +83,7 @@ _NARROW = _convolution(channels=(1, 3, 8, 20, 40))
 # Their count is odd, so that each meets all four calls in turn.
 _SOURCES: tuple[tuple[str, Draw], ...] = (
     *[("hopper", _convolution(channels=WIDE))] * 2,
-    ("banded", _convolution(channels=(3, 8, 16, 19), groups=(1,), call="conv_backward_weight")),
+    ("packed", _convolution(channels=(3, 8, 16, 19), groups=(1,), call="conv_backward_weight")),
     ("hopper", _convolution(channels=WIDE, call="conv_backward_weight")),
     ("hopper", _convolution(channels=WIDE, window=one_tap, tiled=True)),
     ("hopper", _convolution(channels=(2, 4, 6, 8, 24), groups=(4, 8, 24))),

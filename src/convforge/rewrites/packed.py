@@ -87,12 +87,12 @@ def _around(builder: PlanBuilder, problem: ConvProblem, n: int) -> Iterator[Conv
 
 def rewrites(problem: ConvProblem, device: Device) -> list[Rewrite | Refusal]:
     if problem.direction is not Direction.BACKWARD_WEIGHT or problem.groups > 1:
-        return [Refusal("banded", "it is for backward weight in one group")]
+        return [Refusal("packed", "it is for backward weight in one group")]
     if is_pointwise(problem):
         problem = flattened(problem, batch=True) or flattened(problem) or problem
     if (n := _count(problem)) == 1:
-        return [Refusal("banded", "it is for a few channels, and lines of dy that divide evenly")]
+        return [Refusal("packed", "it is for a few channels, and lines of dy that divide evenly")]
     copies, strides = _copies(problem, n), math.prod(axis.stride for axis in problem.window)
     moved = 2 * (copies[0] * problem.depth * strides + copies[1] * problem.sizes[1]) * problem.dtype.itemsize
     around = functools.partial(_around, problem=problem, n=n)
-    return [Rewrite("banded_{}", around, 1 / n, pass_seconds(moved, device), PASS_SECONDS * (1 + sum(copies)))]
+    return [Rewrite("packed_{}", around, 1 / n, pass_seconds(moved, device), PASS_SECONDS * (1 + sum(copies)))]
