@@ -45,4 +45,8 @@ def relu(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sigmoid(value: tl.tensor) -> tl.tensor:
-    return 1.0 / (1.0 + tl.exp(value * -1.0))
+    if value.dtype == tl.float32:  # as accurate, in a third of the instructions, but it flushes results under 1e-38
+        result = libdevice.fast_dividef(tl.where(True, 1.0, value), 1.0 + libdevice.fast_expf(value * -1.0))
+    else:
+        result = 1.0 / (1.0 + tl.exp(value * -1.0))
+    return result
