@@ -14,6 +14,7 @@ from torch import nn
 
 import convforge as cf
 from convforge.nn.eager import override, replay, routes
+from convforge.planning import program
 from convforge.runtime import cuda, launchers
 from convforge.runtime.native import Build
 from convforge.runtime.steps import Bits, Pointer
@@ -155,3 +156,18 @@ def test_without_a_compiler_it_says_why(monkeypatch, tmp_path):
     (source := tmp_path / "empty.cpp").touch()
     build = Build(source)
     assert build.result(wait=True) is None and "compiler failed" in build.fault
+
+
+@pytest.mark.parametrize("through", [F.conv2d, cf.conv])
+def test_both_gradients_read_one_copy_of_a_channels_first_dy(through, in_python, device, monkeypatch):
+    x, w, dy = (torch.randn(shape, device=device).half() for shape in ((1, 16, 4, 5), (16, 16, 2, 2), (1, 16, 3, 4)))
+    expected = cf.reference.conv_backward_data(dy, w, x.shape), cf.reference.conv_backward_weight(x, dy, w.shape)
+    problems, survey = [], program.survey
+    monkeypatch.setattr(program, "survey", lambda problem, *more: problems.append(problem) or survey(problem, *more))
+    with cf.enable():
+        for _ in range(3):
+            found = torch.autograd.grad(through(x.requires_grad_(), w.requires_grad_()), (x, w), dy)
+            assert all(each.is_contiguous() for each in found)
+            cf.check(found, expected, terms=64)
+    data, weight = problems[-2:]
+    assert data.a.tensor.strides[2] == weight.b.tensor.strides[2] == 1

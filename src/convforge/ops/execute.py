@@ -13,6 +13,7 @@ from ..fusion.derive import derive
 from ..fusion.sources import assembly_in
 from ..problem import dtypes
 from ..problem.conv import ConvProblem
+from ..problem.geometry import Direction
 from ..problem.norm import Normalization
 from ..problem.pool import MAX_POOL, PoolProblem
 from ..problem.strided import memory_order
@@ -160,6 +161,10 @@ class _Recorded(torch.autograd.Function):
         if ctx.keeps_value and (kept := grads[-1]) is not None and 0 in ctx.wanted:  # in a second derivative
             total = (kept if total is None else kept + total).to(ctx.wanted[0])
         partners = list(saved[count:])
+        if total is not None and ctx.needs == [True, True] and not torch.is_grad_enabled():
+            forward = call.problem.direction is not Direction.BACKWARD_WEIGHT
+            if forward and (copying := gradients.shared_copy(call.geometry, total)):
+                total = _run_as_is(copying)
         if ctx.assembly and ctx.needs[1]:  # backward weight reads one tensor, which lives only that long
             partners[1] = ctx.assembly(*partners[1:])
         factors = [

@@ -25,13 +25,16 @@ from ..problem.geometry import (
     Role,
 )
 from ..problem.indices import positions
+from ..problem.layout import channels_last_order
 from ..problem.pool import AVG_POOL, AVG_POOL_BACKWARD, MAX_POOL, MAX_POOL_BACKWARD, PoolGeometry, Pooling, PoolProblem
 from ..problem.window import Axis
+from ..runtime.device import interpreting
 from ..signatures import Request
 from .call import Call
 
 Run: TypeAlias = Callable[[Request], Any]
 
+_DENSE_CHANNELS = 16
 _TRANSPOSES = {MAX_POOL: MAX_POOL_BACKWARD, AVG_POOL: AVG_POOL_BACKWARD, AVG_POOL_BACKWARD: AVG_POOL}
 _PRODUCING = {Role.Y: CONV, Role.X: CONV_BACKWARD_DATA, Role.W: CONV_BACKWARD_WEIGHT}
 
@@ -128,6 +131,17 @@ def producing(direction: Direction, slot: int, total: Any, partner: Any) -> tupl
     """
     operation = _PRODUCING[direction.value[slot]]
     return operation, (total, partner) if operation.direction.value[0] == direction.value[2] else (partner, total)
+
+
+def shared_copy(geometry: Geometry, total: torch.Tensor) -> Request | None:
+    """A dense layer's two gradients would each copy a channels-first `total`. This call does so once for both."""
+    layouts, pointwise = geometry.layouts, all(axis.filter == axis.stride == 1 for axis in geometry.window)
+    dense = geometry.groups == 1 and min(geometry.channels, geometry.filters) >= _DENSE_CHANNELS and not pointwise
+    plain = all(layout.letters == layout.canonical[1:] for layout in layouts) and total.dtype != torch.float64
+    if not (dense and plain and total.numel() and total.stride(1) != 1 and (total.is_cuda or interpreting())):
+        return None
+    out = torch.empty_permuted(total.shape, channels_last_order(total.dim()), dtype=total.dtype, device=total.device)
+    return signatures.elementwise(torch.clone, total, out=out)
 
 
 def of_convolution(

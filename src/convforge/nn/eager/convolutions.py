@@ -18,7 +18,7 @@ from ...problem.layout import channels_last_order
 from ...runtime.device import describe
 from ...signatures import Request
 from .. import rule
-from .translation import Declined, Part, Translation, listed, per_axis, require_real
+from .translation import FIRST_MADE, Declined, Part, Translation, listed, per_axis, require_real
 
 BACKWARD = "convolution_backward"
 
@@ -93,17 +93,21 @@ def backward(dy: Tensor, x: Tensor, w: Tensor, bias_shape: Sequence[int] | None,
     if dy.shape != layer.resolved.geometry.shape(direction.value[2]):
         raise Declined("the gradient does not have the result's shape")
 
+    copying = gradients.shared_copy(layer.resolved.geometry, dy) if mask[0] and mask[1] else None
+    tensors: dict[int, Any] = {0: dy, 1: x, 2: w, FIRST_MADE: copying and copying.out}
+
     def part(slot: int, name: str) -> Part:
-        operation, places = gradients.producing(direction, slot, 0, 2 - slot)
-        factors = tuple((dy, x, w)[place] for place in places)
+        operation, places = gradients.producing(direction, slot, FIRST_MADE if copying else 0, 2 - slot)
+        factors = tuple(tensors[place] for place in places)
         request = Request(operation, factors, (None, None, None), layer.resolved, layer.precision, None, None)
         return Part(name, request, places)
 
     parts = [part(slot, name) if mask[slot] else None for slot, name in enumerate(("backward_data", "backward_weight"))]
-    return Translation(layer.case, parts, layer.refusal, finish=_with_bias_gradient)
+    first = [Part("", copying, (0,))] if copying else []
+    return Translation(layer.case, [*first, *parts], layer.refusal, finish=_with_bias_gradient)
 
 
 def _with_bias_gradient(args: Sequence[Any], results: list[Any]) -> list[Any]:
     """That is the plain sum which PyTorch itself takes beside cuDNN."""
     dy, *_, mask = args
-    return [*results, dy.sum((0, *range(2, dy.dim()))) if mask[2] else None]
+    return [*results[-2:], dy.sum((0, *range(2, dy.dim()))) if mask[2] else None]

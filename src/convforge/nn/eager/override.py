@@ -12,6 +12,7 @@ from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_co
 from ...runtime.launchers import in_host_step
 from . import replay, scopes
 from .routes import OPERATORS, route_for
+from .translation import FIRST_MADE
 
 lock = threading.RLock()  # over `scopes.active` and the registration
 
@@ -32,7 +33,7 @@ def _kernel(name: str, theirs: Any, replayable: bool) -> Callable[..., Any]:
         outcome = route.outcome if route.calls is None else route.settle(not active or active[-1].wait)
         try:
             for part in (outcome.reason is None and route.launchers) or ():
-                made += [None] if part is None else part[0]([args[place] for place in part[1]])
+                made += [None] if part is None else part[0]([made[0] if i == FIRST_MADE else args[i] for i in part[1]])
         except Exception as error:
             made, outcome = [], route.failed(error)
         scopes.count(active, outcome)

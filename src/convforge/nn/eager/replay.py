@@ -20,6 +20,7 @@ from ...runtime.native import Build
 from ..usage import Outcome
 from . import convolutions, scopes
 from .routes import MAX_ROUTES, Route
+from .translation import FIRST_MADE
 
 KEY = "CUDA" if torch.version.cuda else None  # the dispatch key that it serves
 
@@ -83,11 +84,13 @@ def learn(route: Route, name: str, args: Sequence[Any], made: Sequence[Any], res
     returned = {id(result): (i, 0) for i, result in enumerate(results)}
     workspace, tensors = len(results), (each for each in made if each is not None)
     size = max((launcher.workspace_bytes for launcher, _ in parts), default=0)
+    homes: list[tuple[int, int]] = []  # of all that was made
     for launcher, places in parts:
-        sources = [(workspace + 1 + place, 0) for place in places]
+        sources = [homes[0] if place == FIRST_MADE else (workspace + 1 + place, 0) for place in places]
         for tensor in itertools.islice(tensors, len(launcher.outputs)):
-            sources.append(returned.get(id(tensor), (workspace, size)))
-            if id(tensor) not in returned:  # a gradient that nobody wants
+            homes.append(returned.get(id(tensor), (workspace, size)))
+            sources.append(homes[-1])
+            if id(tensor) not in returned:  # a copy, or a gradient that nobody wants
                 size += cdiv(tensor.nbytes, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
         bits = dict(enumerate(launcher.bits, len(sources)))
         for block in launcher.runner.launchers:

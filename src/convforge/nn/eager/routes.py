@@ -74,7 +74,8 @@ class Route:
 def _call(part: Part, unbatched: bool) -> Call:
     own, (*prologues, epilogue) = part.request.tensors, part.request.fusions
     tensors = [*own, *(epilogue.operands if epilogue else ())]
-    gathered = Gathered(tensors, [*[len(own)] * (len(prologues) + 1), len(tensors)], ())
+    outs: Any = () if part.request.out is None else (part.request.out,)  # which only shows how the result must lie
+    gathered = Gathered(tensors, [*[len(own)] * (len(prologues) + 1), len(tensors)], outs)
     # Cached steps would make the garbage collector a quarter of a new size's cost. But a norm may come again with only
     # a new momentum, at every step.
     planner = program_for if isinstance(part.request.operation, Normalization) else new_program
@@ -98,7 +99,9 @@ def _prepare(route: Route, translation: Translation, device: torch.device) -> No
 
         route.jobs = workers.start((launch for each in programs for launch in each.launches), programs[0].device)
         route.meanwhile = replace(route.outcome, reason="its kernels were being compiled") if route.jobs else None
-    route.outcome, route.calls = replace(route.outcome, kernels=tuple(each.kernel for each in programs)), calls
+    named = zip(filter(None, translation.parts), programs, strict=True)
+    kernels = tuple(program.kernel for part, program in named if part.direction)
+    route.outcome, route.calls = replace(route.outcome, kernels=kernels), calls
 
 
 def _in_words(name: str, args: Sequence[Any]) -> Outcome:
@@ -111,7 +114,8 @@ def _new_route(name: str, args: Sequence[Any]) -> Route:
     route = Route(_in_words(name, args))
     try:
         translation = OPERATORS[name](*args)
-        route.outcome = Outcome(translation.case, tuple(part.direction for part in translation.parts if part))
+        directions = tuple(part.direction for part in translation.parts if part and part.direction)
+        route.outcome = Outcome(translation.case, directions)
         route.finish = translation.finish
         _prepare(route, translation, args[0].device)
     except (Declined, ValueError, TypeError) as error:

@@ -11,6 +11,7 @@ from ...problem.window import Window
 from ...signatures import Request
 
 SHORT_NAMES = {getattr(torch, name): short for short, name in DTYPES.items()}
+FIRST_MADE = -1  # as a place: the first part's result
 
 
 class Declined(Exception):
@@ -20,7 +21,7 @@ class Declined(Exception):
 class Part(NamedTuple):
     """What makes some of the call's results."""
 
-    direction: str
+    direction: str  # empty if only later parts read what it makes
     request: Request
     places: tuple[int, ...]  # of the request's tensors among the call's arguments
 
