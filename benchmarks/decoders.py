@@ -1,4 +1,4 @@
-"""Diffusers' autoencoders in bf16, with random weights, by the clock on the wall.
+"""Diffusers' autoencoders and a vocoder in bf16, with random weights, by the clock on the wall.
 
 The error is against the same weights in fp32 without TF32. The first call's time holds whatever is compiled for it, so
 run with an empty TRITON_CACHE_DIR to see a new user's wait.
@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple
 
 import torch
 import typer
-from unchanged import DEVICE, SD_VAE, elapsed, from_diffusers
+from unchanged import DEVICE, SD_VAE, WORKLOADS, elapsed, from_diffusers
 
 import convforge as cf
 
@@ -19,9 +19,11 @@ import convforge as cf
 class Coder(NamedTuple):
     build: Callable[[], torch.nn.Module]
     shape: tuple[int, ...]
-    half: str = "decoder"
+    half: str = "decoder"  # the submodule that runs; empty for a whole model
 
     def run(self, vae: Any, x: torch.Tensor) -> torch.Tensor:
+        if not self.half:
+            return vae(x)
         return vae.decode(x).sample if self.half == "decoder" else vae.encode(x).latent_dist.mean
 
 
@@ -37,10 +39,14 @@ CODERS = {
     "sd": Coder(_SD, (1, 4, 128, 128)),
     "sd-encoder": Coder(_SD, (1, 3, 1024, 1024), "encoder"),
 }
+UNFUSED = {  # that `fuse_vae` does not know
+    "cogvideox": Coder(from_diffusers("AutoencoderKLCogVideoX"), (1, 16, 3, 60, 90)),
+    "hifigan": Coder(WORKLOADS["hifigan"].build, (16, 500, 80), ""),
+}
 WAYS: dict[str, Callable[[Any, str], Any]] = {
     "eager": lambda vae, half: None,
-    "inductor": lambda vae, half: getattr(vae, half).compile(),
-    "back-end": lambda vae, half: getattr(vae, half).compile(backend="convforge"),
+    "inductor": lambda vae, half: vae.get_submodule(half).compile(),
+    "back-end": lambda vae, half: vae.get_submodule(half).compile(backend="convforge"),
     "fuse_vae": lambda vae, half: cf.nn.fuse_vae(vae),
 }
 
@@ -57,7 +63,7 @@ def _figures(call: Callable[[], torch.Tensor], exact: torch.Tensor) -> str:
 
 @torch.no_grad()
 def _compare(name: str, ways: list[str], shrink: int) -> None:
-    coder = CODERS[name]
+    coder = (CODERS | UNFUSED)[name]
     with torch.device(DEVICE):
         vae = coder.build().bfloat16().eval()
         x = torch.randn(*coder.shape[:-2], *(size // shrink for size in coder.shape[-2:])).bfloat16()

@@ -6,9 +6,11 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import convforge as cf
 from convforge import ops
+from convforge.nn.vae import attention
 from convforge.ops import lookup
 
 diffusers = pytest.importorskip("diffusers")
@@ -184,3 +186,14 @@ def test_tracers_see_diffusers_own_code(where, fused_calls, fresh_dynamo):
         for traced in (compiled, torch.export.export(fused.decoder, (latents,)).module()):
             assert_same(traced(latents), vae.decoder(latents))
     assert not fused_calls
+
+
+@pytest.mark.parametrize("size", [1, 300])
+def test_a_wide_head_attends_through_pointwise_layers(size, fastest, monkeypatch):
+    """In three runs of queries, and with scores so large that only their differences can be raised."""
+    monkeypatch.setattr(attention, "_LEAST_PIXELS", 1)
+    monkeypatch.setattr(attention, "_QUERIES", 16)
+    q, k, v = (torch.randn(2, 40, 264, device=fastest).half().mT for _ in "qkv")
+    expected = F.scaled_dot_product_attention(*(each.double().mT for each in (q * size, k, v))).mT
+    monkeypatch.delattr(F, "scaled_dot_product_attention")
+    torch.testing.assert_close(attention._attend(q * size, k, v).double(), expected, rtol=3e-3, atol=3e-3)

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from ...runtime.device import interpreting
 from .. import rule
 from ..enabling import Model, convert
-from . import images, videos
+from . import attention, images, videos
 
 _RELEASES = tuple(f"0.{minor}" for minor in range(35, 44))  # whose blocks compute what ours do
 _FORWARDS: dict[str, Callable[..., Any]] = {
     "GroupNorm": images.group_norm,
     "ResnetBlock2D": images.residual,
+    "Attention": attention.attention,
     "Upsample2D": images.upsample,
     "Downsample2D": images.downsample,
     "Sequential": videos.resample,
