@@ -14,6 +14,7 @@ from torch import nn
 
 import convforge as cf
 from convforge.ops.call import Call
+from convforge.ops.traced import batching
 from convforge.sampling.samples import last
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
@@ -246,3 +247,26 @@ def test_a_causal_layer_of_one_axis_is_absorbed(cpu):
     with torch.no_grad():
         torch.testing.assert_close(torch.compile(model, backend=folded(lines))(x), model(x))
     assert lines[0].startswith("conv (1, 2, 9)")
+
+
+def test_tiny_kernels_share_their_launches_and_keep_their_values(fastest, monkeypatch):
+    layers = [each for _ in range(3) for each in (nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8), nn.SiLU())]
+    model, x, batches, batch = (
+        nn.Sequential(*layers).to(fastest),
+        torch.randn(4, 8, 5, 5).to(fastest),
+        [],
+        batching._batch,
+    )
+    monkeypatch.setattr(batching, "_batch", lambda *args: batches.append(len(args[1])) or batch(*args))
+
+    def two_steps(least):
+        torch.compiler.reset()
+        monkeypatch.setattr(batching, "_LEAST_KERNELS", least)
+        call = torch.compile(own := copy.deepcopy(model), backend=cf.nn.backend, options={"report": len})
+        for _ in range(2):
+            with torch.autocast(fastest, torch.bfloat16):
+                call(x.requires_grad_()).float().square().mean().backward()
+        return own.state_dict(), [each.grad for each in own.parameters()]
+
+    torch.testing.assert_close(two_steps(3), two_steps(99), rtol=1e-2, atol=1e-4)
+    assert len(batches) == 3 and batches[0] == 3 and batches[1] >= 12

@@ -27,7 +27,7 @@ class SerializedFusion(Fixed):
     results: tuple[tuple[int, tuple[int, ...] | None], ...]  # which value, and any axes to sum
     moments: tuple[int, ...] = ()  # the results that are a variance and a mean over their axes, and no sum
 
-    def __call__(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def __call__(self, *inputs: torch.Tensor) -> Any:
         values = list(inputs)
 
         def argument(value: Any) -> Any:
@@ -46,4 +46,4 @@ class SerializedFusion(Fixed):
         results: list[Any] = [values[i].sum(axes) if axes else values[i] for i, axes in self.results]
         for i in self.moments:  # a script is only ever traced
             results[i].summed = results[i].summed._replace(kind="moments")
-        return tuple(results)
+        return results[0] if len(results) == 1 and not self.results[0][1] else tuple(results)

@@ -6,6 +6,7 @@ from typing import Any
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, Node
 
+from ..fusion.script import SerializedFusion
 from ..ops.traced.nodes import value
 from ..ops.traced.operators import CALL, FUSED
 from ..ops.traced.spec import Spec
@@ -13,14 +14,18 @@ from ..ops.traced.spec import Spec
 _UNSAID = ("to", "tensor", "unsqueeze")
 
 
+def _names(script: SerializedFusion | None) -> list[str]:
+    steps, results = (script.steps, script.results) if script else ((), ())
+    names = [step[0].partition(".")[0] for step in steps] + ["sum" for _, axes in results if axes]
+    return [name for name in names if name not in _UNSAID]
+
+
 def _line(node: Node) -> str:
     args: Any = node.args
     spec = Spec.decoded(args[0], args[2])
-    steps, results = (spec.script.steps, spec.script.results) if spec.script else ((), ())
-    names = [step[0].partition(".")[0] for step in steps] + ["sum" for _, axes in results if axes]
-    fused = ", ".join(name for name in ["cat"] * bool(spec.joined) + names if name not in _UNSAID)
+    before, fused = ", ".join(_names(spec.prologue)), ", ".join(["cat"] * bool(spec.joined) + _names(spec.script))
     shapes = " by ".join(str(tuple(value(each).shape)) for each in args[1][: 2 if "conv" in spec.name else 1])
-    return f"{spec.name} {shapes}" + (f": {fused}" if fused else "")
+    return f"{spec.name} {shapes}" + (f" after {before}" if before else "") + (f": {fused}" if fused else "")
 
 
 class Report(CustomGraphPass):

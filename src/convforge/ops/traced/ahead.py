@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ...planning.program import Program, program_for
 from ...problem import dtypes
 from ...runtime.device import Device, describe
+from .. import describer
 from .nodes import hint, stand_in, value
 from .operators import planned
 from .spec import Spec
@@ -29,6 +30,11 @@ def programs(nodes: Sequence[Node], device: Device) -> list[Program]:
         with _disable_current_modes():
             found.append(program_for(planned(text, [*map(stand_in, examples)], []).problem, device))
     return found
+
+
+def runs_prologue_inside(node: Node) -> bool:
+    plans = programs([node], describer.describe_device(value(node)[0].device))
+    return any(all(step.label != "prologue" for step in plan.steps) for plan in plans)
 
 
 def compile_ahead(nodes: Sequence[Node]) -> None:

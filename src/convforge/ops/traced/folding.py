@@ -17,15 +17,15 @@ from ...problem.geometry import Operation, Options, Role, resolve_with_order
 from ...problem.layout import Layout, channels_last_order, parse_pool_layout
 from ...problem.pool import result_order
 from ...signatures import Request
-from . import arranging, overflow, reductions
-from .ahead import compile_ahead
+from . import arranging, batching, overflow, prologues, reductions
+from .ahead import compile_ahead, runs_prologue_inside
 from .nodes import VAR_MEAN, aten, erase_unused, hint, in_memory, insert, replace, value
 from .operators import CALL, FUSED, UNDISPATCHED
 from .region import Region
 from .spec import Spec
 from .transcript import traces, transcribe
 
-_LEAST_CALLS = 3  # with fewer, changing to channels-last and back costs what it gains
+_LEAST_CALLS = 3  # with fewer, changing to channels-last and back costs what it gains, unless a call would anyway
 
 
 def register() -> None:
@@ -47,13 +47,24 @@ def _lower(*args: Any) -> Any:
     return results
 
 
+def _repacks(call: Any) -> bool:
+    """Whether it is a dense layer with several taps, whose kernel reads only channels-last images."""
+    spec, tensors = Spec.decoded(call.args[0], [*map(value, call.args[2])]), [*map(value, call.args[1])]
+    if not isinstance((request := spec.request()).operation, Operation):
+        return False
+    geometry = resolve_with_order(request.operation, tensors[0], tensors[1], request.options).geometry
+    return hint(geometry.channels) >= arranging.LEAST_CHANNELS and any(hint(a.filter) > 1 for a in geometry.window)
+
+
 def fold(graph: Graph) -> None:
     calls = graph.find_nodes(op="call_function", target=CALL)
-    rearranging = len(calls) >= _LEAST_CALLS and arranging.free_strides(graph)
+    rearranging = (len(calls) >= _LEAST_CALLS or any(map(_repacks, calls))) and arranging.free_strides(graph)
     with V.fake_mode:
+        batching.batch_casts(graph)
         for call in calls:
             if not call._erased:
                 _fold_call(call, rearranging)
+        batching.batch_results(graph)
     compile_ahead(graph.find_nodes(op="call_function", target=FUSED))
 
 
@@ -106,6 +117,19 @@ def _sources(x: Node, spec: Spec) -> tuple[list[Node], int]:
     return (list(parts), dim) if joinable and filled and all(map(in_memory, parts)) else ([x], 0)
 
 
+def _take_prologue(fused: Any, spec: Spec, own: int) -> None:
+    """Only where the plan runs it inside the kernel. Inductor makes as good a pass of its own."""
+    before, tensors = fused.args, fused.args[1]
+    if (prologue := prologues.find(fused, tensors[0])) is None:
+        return
+    text, numbers = spec._replace(prologue=prologue.script).encoded()
+    fused.args = (text, [prologue.image, *tensors[1:own], *prologue.operands, *tensors[own:]], numbers)
+    if not runs_prologue_inside(fused):
+        fused.args = before
+    for node in (tensors[0], *prologue.operands):
+        erase_unused(node)
+
+
 def _fold_call(call: Any, rearranging: bool) -> None:
     text, tensors, numbers = call.args
     examples, traced = [*map(value, tensors)], Spec.decoded(text, [*map(value, numbers)])
@@ -144,5 +168,7 @@ def _fold_call(call: Any, rearranging: bool) -> None:
             old.replace_all_uses_with(item)
     for old in (*results, first, *extras):
         erase_unused(old)
+    if spec.name == "conv" and not (spec.resolved or spec.joined or Options(*spec.options).layouts):
+        _take_prologue(fused, spec, len(tensors))
     for slot in (*range(result.factors), *range(len(tensors), len(tensors) + len(others))) * rearranging:
         arranging.write_channels_last(fused.args[1][slot])

@@ -45,6 +45,8 @@ def planned(text: str, tensors: list[torch.Tensor], numbers: Sequence[int]) -> C
     (own, others, operands), (first, *prologues, epilogue) = spec.parted(tensors), request.fusions
     if spec.joined:
         first = Fusion(Assembly(spec.joined[0], ((1,) * own[0].dim(),) * (1 + len(others))), tuple(others))
+    elif spec.prologue:
+        first = Fusion(spec.prologue, tuple(others))
     fusions = (first, *prologues, epilogue and Fusion(epilogue.fn, tuple(operands)))
     return look_up(request._replace(tensors=tuple(own), fusions=fusions), None, Kept(spec.keeps_taps))[0]
 

@@ -18,7 +18,7 @@ from ...problem.window import Axis
 from ...signatures import Request
 
 # Inductor's cache is keyed on the graph before folding. Raise this when the folding changes, or the text gains a field.
-_FORMAT = 3
+_FORMAT = 4
 
 OPERATIONS: dict[str, Any] = {
     "conv": geometry.CONV,
@@ -42,6 +42,7 @@ class Spec(NamedTuple):
     keeps_taps: bool  # whether the last result says which tap won each maximum
     script: SerializedFusion | None = None  # the epilogue
     joined: tuple[int, int] | None = None  # the axis on which x's sources meet, and how many follow the first
+    prologue: SerializedFusion | None = None  # of an x that has one source
 
     @staticmethod
     def of(request: Request, dtype: torch.dtype) -> "Spec":
@@ -61,12 +62,13 @@ class Spec(NamedTuple):
         if version > _FORMAT:
             raise ValueError("the graph was made with a later release of convforge; compile or export it again")
         spec: Any = Spec(*fields)
-        return spec._replace(script=spec.script and SerializedFusion(*spec.script))
+        script, prologue = (each and SerializedFusion(*each) for each in (spec.script, spec.prologue))
+        return spec._replace(script=script, prologue=prologue)
 
     def parted(self, tensors: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
-        """The call's own tensors, x's further sources, and the epilogue's operands."""
+        """The call's own tensors, x's further sources or its prologue's operands, and the epilogue's operands."""
         end = len(tensors) - (self.script.operands if self.script else 0)
-        own = end - (self.joined[1] if self.joined else 0)
+        own = end - (self.joined[1] if self.joined else self.prologue.operands if self.prologue else 0)
         return tensors[:own], tensors[own:end], tensors[end:]
 
     def request(self) -> Request:
