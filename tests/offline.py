@@ -109,6 +109,16 @@ def sources():
         print(chosen.kernel.split("_")[0], chosen.workspace_bytes >> 20)
 
 
+def prologues():
+    """A norm's scale and shift with SiLU, before a pointwise layer and before a 3x3 one."""
+    x, gate = last(32, 256, 56, 56), last(32, 256, 1, 1)
+    for taps in (1, 3):
+        x_op = cf.fuse(lambda value, a, b: F.silu(value * a + b), gate, gate.float())
+        chosen = program(cf.plan(cf.conv, x, last(256, 256, taps, taps), padding=taps // 2, x_op=x_op), devices.H100)
+        assert not spilled_bytes(compiled(chosen)[-1], devices.H100)
+        print(chosen.kernel.endswith("_prologue"), len(chosen.steps))
+
+
 def block(total, scale, skip):
     y = F.silu(total.float() * scale) + skip
     return y, y.sum([axis for axis in range(y.dim()) if axis != 1])
@@ -167,6 +177,7 @@ def chips(*names):
     plans += [layer(weight, 2, torch.float64), layer(weight, 2, half, 3, 64, 56, taps=7)]
     plans += [layer(forward, 2, half, size=56, batch=64, first=True, taps=1, stride=1, padding=0)]
     plans += [layer(forward, 2, half, groups=256), cf.plan(cf.max_pool, last(2, 16, 9, 9), 3)]
+    plans += [layer(forward, 2, half, size=56, batch=32, taps=5, stride=1, groups=256)]
     plans += [cf.plan(cf.channel_norm, last(2, 96, 9, 9))]
     for name, plan in itertools.product(names, plans):
         chosen = program(plan, device := devices.CHIPS[name])
@@ -206,6 +217,7 @@ def special_layers(target):
         {"groups": 256, "stride": 1},
         {"groups": 256, "first": True},
         {"groups": 64, "stride": 1},
+        {"groups": 256, "stride": 1, "taps": 7, "padding": 3, "size": 56, "batch": 32},
         {"c": 3, "stride": 1},
         {"k": 3, "stride": 1, "size": 224},
         {"c": 3, "taps": 14, "stride": 14, "padding": 0, "size": 224, "first": True},

@@ -37,6 +37,10 @@ def test_hopper_copies_no_source_that_lies_channels_last():
     assert offline("sources").splitlines() == ["hopper 0", "hopper 0", "upsampled 0", "copied 16"]
 
 
+def test_a_prologue_runs_inside_a_pointwise_layer_and_before_one_with_many_taps():
+    assert offline("prologues").splitlines() == ["True 1", "False 2"]
+
+
 def test_hopper_compiles_the_moments_that_follow_a_result():
     assert offline("moments").count("hopper_") == 2
 
@@ -73,7 +77,8 @@ def test_norms_compile(target):
 
 @pytest.mark.parametrize("target", ["H100", pytest.param("MI300X", marks=pytest.mark.once)])
 def test_special_layers_choose_and_compile_their_own_families(target):
-    assert {"direct", "folded", "patches", "planar", "thin"} <= set(offline("special_layers", target).split())
+    families = {"direct", "folded", "patches", "planar", "thin", *["banded"] * (target == "H100")}
+    assert families <= set(offline("special_layers", target).split())
 
 
 def test_narrow_groups_of_odd_width_are_merged():

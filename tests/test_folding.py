@@ -49,6 +49,7 @@ FAMILIES = {
     "portable": {"channels": (3, 20)},
     "naive": {"channels": (2,)},
     "direct": {"channels": (1, 2), "groups": (4,)},
+    "banded": {"channels": (1,), "groups": (4,), "dtype": torch.float16},
     "thin": {"channels": (3,), "groups": (1,)},
     "planar": {"channels": (24,), "window": one_tap, "tiled": True, "arrangement": "first"},
     "patches": {"channels": (3,), "groups": (1,), "window": patches, "tiled": True},
@@ -139,3 +140,50 @@ def test_aot_inductor_runs_the_modules(fastest, tmp_path):
         program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
         package = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
         torch.testing.assert_close(torch._inductor.aoti_load_package(package)(y), model(y))
+
+
+def written_in_between(x, gate):
+    scaled = x * gate
+    x.add_(1)
+    return scaled
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("before", "taken"),
+    [
+        (lambda x, gate: F.silu(F.group_norm(x, 2, gate[0].flatten(), gate[1].flatten())), "mul, add, silu"),
+        (lambda x, gate: (x.view(3, 2, 4, -1) - gate[:, :2]).view(x.shape), "sub"),
+        (lambda x, gate: (x * gate).relu() + 1, "mul, relu, add"),
+        (lambda x, gate: x * x.mean(1, keepdim=True), None),
+        (lambda x, gate: x * x.flip(0), None),
+        (lambda x, gate: x.reshape(3, 5, 8, 6).tanh().mul(gate[:, :5]).reshape(x.shape), None),
+        (written_in_between, "mul"),
+    ],
+)
+def test_code_before_a_layer_becomes_its_prologue_and_the_padding_stays_zero(before, taken, dynamic, cpu):
+    def fn(x, gate, w):
+        return F.conv2d(before(x, gate), w, padding=1)
+
+    tensors = [torch.randn(shape, dtype=torch.float64) for shape in ((3, 8, 5, 6), (3, 8, 1, 1), (4, 8, 3, 3))]
+    torch._dynamo.mark_static(x := tensors[0].clone(), 1)
+    with torch.no_grad():
+        result = torch.compile(fn, backend=folded(lines := []), dynamic=dynamic)(x, *tensors[1:])
+    torch.testing.assert_close((result, x), (fn(*tensors), tensors[0]))
+    assert lines[0].endswith(taken) if taken else " after " not in lines[0]
+
+
+def test_a_prologue_that_would_be_a_pass_of_its_own_stays_inductor_s(device):
+    x, w = (last(torch.randn(shape, device=device)) for shape in ((1, 8, 5, 6), (16, 8, 3, 3)))
+    with torch.no_grad():
+        result = torch.compile(lambda x, w: F.conv2d(x.tanh(), w), backend=folded(lines := []))(x, w)
+    cf.check(result, cf.reference.conv(x.tanh(), w), terms=72, precision="tf32")
+    assert lines == ["conv (1, 8, 5, 6) by (16, 8, 3, 3)"]
+
+
+def test_a_block_of_two_layers_is_channels_last_between_them(cpu):
+    block, calls = nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3)), []
+    x = torch.randn(2, 8, 7, 7)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(block, backend=folded(calls=calls))(x), block(x))
+    assert calls[1][1][0].stride(1) == 1

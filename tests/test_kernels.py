@@ -9,9 +9,12 @@ import torch
 from problems import accepted_by, assert_exact, draw, hooks, run_some_candidate
 
 import convforge as cf
+from convforge.kernels import usable
 from convforge.kernels.common import sums
-from convforge.problem.dtypes import FP8
-from convforge.sampling.convolutions import CALLS, long_stride, long_window, one_tap
+from convforge.problem.dtypes import FP8, HALF
+from convforge.runtime.device import describe
+from convforge.sampling.convolutions import CALLS, any_window, long_stride, long_window, one_tap, wide_window
+from convforge.sampling.fusions import affine
 from convforge.sampling.kinds import HALO, WIDE
 from convforge.sampling.samples import Sample, integers, last, scattered
 from convforge.sampling.trial import try_case
@@ -52,6 +55,41 @@ def test_direct(seed, device):
 def test_direct_takes_a_long_filter_in_chunks(seed, device):
     problem = draw(seed, device, CALLS[seed % 4], torch.float32, 1, (1,), groups=(4,), window=long_window)
     run_some_candidate(problem, "direct", seed)
+
+
+def banded_problem(seed, device, **more):
+    if "banded" not in usable(describe(torch.empty(0, device=device).device)):
+        pytest.skip("needs Gluon")
+    return accepted_by(
+        "banded", seed, device, dtype=HALF[seed // 4 % 2], **{"channels": (1,), "groups": (3, 18)} | more
+    )
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_banded(seed, device):
+    problem = banded_problem(seed, device, window=wide_window if seed < 20 else any_window, rank=1 + seed % 3)
+    run_some_candidate(problem, "banded", seed, **hooks(problem, seed) if seed % 5 == 4 else {})
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_banded_takes_narrow_groups(seed, device):
+    run_some_candidate(
+        banded_problem(seed, device, channels=((3,), (4,), (7,))[seed % 3], groups=(3, 8)), "banded", seed
+    )
+
+
+@pytest.mark.parametrize("size", [(40,), (6, 11)])
+@pytest.mark.parametrize("call", ["conv", "conv_backward_weight"])
+def test_banded_keeps_nan_to_its_windows_and_adds_a_residual_in_place_once(call, size, device):
+    x, dy = (last(integers((2, 8, *(n - cut for n in size)), torch.float16, device)) for cut in (0, 1))
+    w = integers((8, 1, *[2] * len(size)), torch.float16, device)
+    x[(1, 2, *[-1] * len(size))] = torch.nan  # only the last tap reads it
+    args, like = ((x, w), dy) if call == "conv" else ((x, dy, w.shape), w)
+    expected = Sample(call, args, {"groups": 8}).reference() + like.cpu()
+    assert expected.isnan().sum() == 1
+    for kernel in Sample(call, args, {"groups": 8}).accepted("banded"):
+        problem = Sample(call, args, {"groups": 8, "out": (out := like.clone()), "epilogue": cf.fuse(torch.add, out)})
+        assert_exact(problem.plan(kernel=kernel)(), expected)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -188,6 +226,21 @@ def test_hooks(family, seed, device):
 def test_hopper_hooks(seed):
     problem = hopper_problem(seed)
     run_some_candidate(problem, "hopper", seed, **hooks(problem, seed))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(24))
+def test_hopper_applies_a_prologue_in_its_ring_and_the_padding_stays_zero(seed):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    more = {"channels": (8, 24, 64, 96, 264), "groups": (1,), "arrangement": "last", "large": seed % 4 == 3}
+    problem = draw(seed, "cuda", CALLS[seed % 3], HALF[seed % 2], **more)
+    problem = problem.given(
+        **affine(problem, random.Random(seed)), **{"padding_mode": "zeros"} if seed % 3 == 0 else {}
+    )
+    kernel = random.Random(seed).choice([name for name in problem.accepted("hopper") if name.endswith("_prologue")])
+    assert "prologue" not in problem.plan(kernel=kernel).steps
+    assert_exact(problem.plan(kernel=kernel)(), problem.reference())
 
 
 @pytest.mark.gpu

@@ -23,12 +23,14 @@ def usable(device: Device) -> list[str]:
 
     kinds = (ConvProblem, PoolProblem, NormProblem)
     names = [family.__module__.rpartition(".")[2] for kind in kinds for family in families(kind, device)]
-    return [name for name in names if name != "hopper" or not gluon_fault(device)]
+    in_gluon = {"hopper": device.hopper and not gluon_fault(device)}
+    in_gluon["banded"] = device.backend == "interpreter" or not gluon_fault(device)
+    return [name for name in names if in_gluon.get(name, True)]
 
 
 def switched_off(device: Device) -> list[str]:
     """Why kernels that suit the device cannot run on it."""
-    if not device.hopper:
+    if device.backend != "cuda" or not device.has_tensor_cores:
         return []
     from ..runtime.compiler import gluon_fault
 
@@ -48,11 +50,19 @@ def families(kind: type, device: Device) -> tuple[Family, ...]:
             ElementwiseProblem: (cpu.elementwise_offers,),
         }
     else:
-        from . import direct, hopper, naive, norm, planar, pool, portable, thin
+        from . import banded, direct, hopper, naive, norm, planar, pool, portable, thin
         from .common import elementwise
 
         table = {
-            ConvProblem: (hopper.offers, direct.offers, thin.offers, planar.offers, portable.offers, naive.offers),
+            ConvProblem: (
+                hopper.offers,
+                banded.offers,
+                direct.offers,
+                thin.offers,
+                planar.offers,
+                portable.offers,
+                naive.offers,
+            ),
             PoolProblem: (pool.offers,),
             NormProblem: (norm.offers,),
             ElementwiseProblem: (elementwise.offers,),

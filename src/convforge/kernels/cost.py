@@ -14,6 +14,7 @@ _GATHERS_PER_CYCLE = 32
 PASS_SECONDS = 1.4e-6  # of a kernel that has next to nothing to do
 HOPPER_LAUNCH_SECONDS = 2.1e-6
 HOPPER_REDUCE_SECONDS = 1.6e-6  # its launch overlaps the main kernel's end
+BANDED_SECONDS = 5.0e-6  # to gather its bands, and to wait for its first row
 SPLIT_SECONDS = 4.0e-6  # of a split sum's second kernel, and of sums that leave in 32 bits
 
 
@@ -41,6 +42,8 @@ class Efficiency(NamedTuple):
 HOPPER = Efficiency(memory=0.8412, cycles=0.8737)  # the tensor cores' power draw lowers the clock
 HOPPER_REDUCE = Efficiency(memory=0.5817)
 DIRECT = Efficiency(fma=0.3946)
+# Where rows come through a ring, an element at a time, and so across the channels of groups.
+BANDED = tuple(Efficiency(cache=share) for share in (0.37, 0.2, 0.08))
 NAIVE = Efficiency(fma=0.03946)
 THIN = Efficiency(gathered=0.263)
 PORTABLE = Efficiency(tensor=0.4932, fma=0.4735, cache=0.2762, gathered=0.1052)

@@ -156,7 +156,7 @@ class Describer:
         summed = frame.axes(member.summed or ())
         sizes = tuple(1 if axis in summed else size for axis, size in enumerate(frame.sizes))
         alignment = VECTOR_BYTES if out is None else _alignment(out)
-        return Result(Strided(slot, dtype, sizes, frame.strides(whole), 0, alignment), summed, moments)
+        return Result(Strided(slot, dtype, sizes, frame.strides(whole), 0, alignment), summed, moments, out is not None)
 
     def scalar(self, value: Any, dtype: torch.dtype) -> Scalar:
         """Call after `results`, since scalars take the last slots."""

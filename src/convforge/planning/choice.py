@@ -16,14 +16,20 @@ def _family(name: str) -> str:
     return name.partition("_")[0]
 
 
+def _may_win(offer: Offer, best: Offer) -> bool:
+    """At some size. Only Hopper estimates small ones well, and the banded kernels are slow to start."""
+    if best.route[1] == "banded":
+        return offer.route in (("direct",) * 2, ("thin",) * 2, ("hopper",) * 2)
+    return offer.route[1] == best.route[1] == "hopper" and offer.rate < _NEAR * best.rate
+
+
 def _cheapest(offers: Sequence[Offer]) -> Offer:
     """The layer alone picks a family, and one tile of each size on each route to it; the image picks among those few.
 
     However many image sizes a layer meets, it therefore compiles a handful of kernels.
     """
     best = min(offers, key=lambda offer: (offer.by_size, offer.rate - offer.fusion_rate))
-    near = (offer.route for offer in offers if offer.route[1] == "hopper" and offer.rate < _NEAR * best.rate)
-    routes = {best.route, *(near if best.route[1] == "hopper" else ())}  # only that family estimates small sizes well
+    routes = {best.route, *(offer.route for offer in offers if _may_win(offer, best))}
     shortlist: dict[object, Offer] = {}
     rivals = (offer for offer in offers if offer.route in routes)
     for offer in sorted(rivals, key=lambda offer: offer.total_seconds if offer.by_size else offer.rate):

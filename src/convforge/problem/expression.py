@@ -86,6 +86,7 @@ class Result:
     tensor: Strided  # length 1 on the summed axes
     summed: tuple[int, ...] = ()
     moments: bool = False  # `tensor` gets the variance over those axes, and a like one straight after it the mean
+    given: bool = False  # as `out`, which may be exactly an operand of the epilogue
 
     @property
     def mean(self) -> Strided:

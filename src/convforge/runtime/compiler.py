@@ -62,21 +62,27 @@ def _warn_once(text: str) -> None:
 
 
 @functools.cache
-def _triton_fault(index: int) -> str | None:
+def _triton_fault(hopper: bool, index: int) -> str | None:
     try:
         importlib.import_module(".gluon", __package__)
     except (ImportError, AttributeError) as error:
-        return f"the Hopper kernels need Gluon, which this build of Triton lacks ({error})"
-    if RELEASE not in TESTED_RELEASES and (fault := vetting.fault(index)):
-        return f"the Hopper kernels need to pass a self-test on Triton {triton.__version__}, and {fault}"
-    return None
+        return f"Gluon, which this build of Triton lacks ({error})"
+    if RELEASE in TESTED_RELEASES:
+        return None
+    if not hopper:  # too few kernels depend on it there to be worth minutes of testing
+        return f"a Triton that convforge knows, and this is {triton.__version__}"
+    fault = vetting.fault(index)
+    return fault and f"to pass a self-test on Triton {triton.__version__}, and {fault}"
 
 
 def gluon_fault(device: Device) -> str | None:
     """Why Gluon kernels cannot be used, if they cannot."""
-    if not device.hopper:
-        return "it needs an NVIDIA Hopper GPU"
-    if fault := _triton_fault(device.index):
+    if device.backend != "cuda" or not device.has_tensor_cores:
+        return "it needs an NVIDIA GPU from Ampere on"
+    if (need := _triton_fault(device.hopper, device.index)) is None:
+        return None
+    fault = f"the {'Hopper' if device.hopper else 'banded'} kernels need {need}"
+    if device.hopper:
         _warn_once(f"{fault}; convforge will use its slower portable kernels")
     return fault
 

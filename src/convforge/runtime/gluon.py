@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language._semantic import GluonCallerContext
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from .compiler import RELEASE, TESTED_RELEASES
@@ -13,6 +14,7 @@ from .compiler import RELEASE, TESTED_RELEASES
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 _reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 _RELEASE = gl.constexpr(RELEASE if RELEASE in TESTED_RELEASES else TESTED_RELEASES[-1])  # whose spelling is used
 

@@ -32,6 +32,11 @@ def long_window(rng: Random, rank: int) -> list[list[int]]:
     return [[*taps[:-1], rng.choice((13, 33, 37, 48))], strides, dilations]
 
 
+def wide_window(rng: Random, rank: int) -> list[list[int]]:
+    taps = [rng.choice((1, 3)), rng.choice((3, 5, 7, 11)), rng.choice((5, 7, 7, 13, 31))][-rank:]
+    return [taps, *(rng.choices((1, 1, 1, 2), k=rank) for _ in range(2))]
+
+
 def long_stride(rng: Random, rank: int) -> list[list[int]]:
     taps, strides, _ = plain_window(rng, rank)
     long = rng.choice((rank - 1, rank - 1, 0))

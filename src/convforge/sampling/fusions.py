@@ -49,6 +49,15 @@ def converted(sample: Sample, rng: Random) -> dict[str, Any]:
     return {"out_dtype": rng.choice((torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float16, torch.float32))}
 
 
+def affine(sample: Sample, rng: Random) -> dict[str, Any]:
+    """A norm's scale and shift before the image, which make something of zero. Half of them differ between images."""
+    image, images = sample.args[0], rng.choice((1, len(sample.args[0])))
+    scale, shift = (
+        integers([images, image.shape[1], *[1] * (image.dim() - 2)], torch.float32, image.device) for _ in "ab"
+    )
+    return {_prologues(sample)[0]: fuse(lambda value, a, b: (value * a + b).clamp(-5, 5) + 1, scale, shift)}
+
+
 def everything(sample: Sample, rng: Random) -> dict[str, Any]:
     """Extra A, B and D tensors, a second result and a sum."""
     skip, (a, b, *_), names = _like_the_result(sample), sample.args, _prologues(sample)

@@ -13,11 +13,11 @@ from ..planning.program import Program, program_for
 from ..problem import Problem, dtypes
 from ..runtime.device import Device
 from . import convolutions, norms, pools, tensors
-from .convolutions import long_stride, long_window, one_tap, patches, plain_window
-from .fusions import FUSIONS, converted, residual, statistics
+from .convolutions import long_stride, long_window, one_tap, patches, plain_window, wide_window
+from .fusions import FUSIONS, affine, converted, residual, statistics
 from .samples import ARRANGEMENTS, TYPES, Dice, Sample
 
-KINDS = 140
+KINDS = 156
 _NEW_LAYERS, _NEW_IMAGES = 4, 20  # that a case tries before it keeps its kind's own sizes
 _ARRANGED = ("last", "last", "named", *ARRANGEMENTS)
 WIDE = (3, 20, 8, 24, 32, 64, 72, 96, 128, 192, 264)
@@ -44,6 +44,19 @@ def _convolution(**fixed: Any) -> Draw:
         return _fused(convolutions.draw(dice, device, **drawn | fixed), kind)
 
     return draw
+
+
+def _with_prologue(**fixed: Any) -> Draw:
+    def draw(dice: Dice, device: str, call: int, large: bool) -> Sample:
+        drawn: dict[str, Any] = {"large": dice.kind.random() < 0.5 and large, "spoilt": dice.image.random() < 0.3}
+        sample = convolutions.draw(dice, device, convolutions.CALLS[call % 3], **drawn | fixed)
+        return sample.given(**affine(sample, dice.kind))
+
+    return draw
+
+
+def _half(source: Callable[..., Draw], **fixed: Any) -> Draw:
+    return lambda dice, *rest: source(dtype=dice.kind.choice(dtypes.HALF), **fixed)(dice, *rest)
 
 
 def _assembled(how: str, arrangements: Sequence[str], **fixed: Any) -> Draw:
@@ -110,6 +123,9 @@ _SOURCES: tuple[tuple[str, Draw], ...] = (
     ("norm_whole", _norm),
     ("norm_split", _norm),
     *[("elementwise", _tensor_op)] * 2,
+    *[("banded", _half(_convolution, channels=(1,), groups=(3, 16, 20, 40), window=wide_window))] * 2,
+    ("banded", _half(_convolution, channels=(4,), groups=(3, 16, 24))),
+    ("_prologue", _half(_with_prologue, channels=WIDE, groups=(1,), arrangement="last")),
 )
 
 
@@ -158,7 +174,7 @@ def _binaries(program: Program) -> set[Hashable]:
 def kind_of(seed: int, number: int, device: Device) -> Kind:
     """Where the device has no such candidate, another stands in."""
     wanted, draw = _SOURCES[number % len(_SOURCES)]
-    if wanted in ("hopper", "_halo") and not device.hopper:
+    if wanted in ("hopper", "_halo", "_prologue") and not device.hopper:
         wanted, draw = "portable", _NARROW if device.backend == "interpreter" else draw
     for attempt in range(1 if device.backend == "cpu" else 80):
         kind = Kind(f"{seed} {number} {attempt}", draw, (seed + number + attempt // 20) % 4, device)

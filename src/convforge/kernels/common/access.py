@@ -109,7 +109,7 @@ def unpad(position: tl.tensor, border: Border) -> tl.tensor:
 
 @triton.constexpr_function
 def _is_column(shape: Any) -> bool:
-    return len(shape) == 2 and shape[0] == 1 and shape[1] != 1
+    return len(shape) > 1 and all(size == 1 for size in shape[:-1]) and shape[-1] != 1
 
 
 @triton.constexpr_function
@@ -134,7 +134,7 @@ def _advance(pointer: tl.tensor, view: View, wide: tl.constexpr, index: tl.tuple
 
 
 @triton.jit
-def _address(view: View, index: tl.tuple, inside: tl.tuple) -> tl.tuple:
+def address(view: View, index: tl.tuple, inside: tl.tuple) -> tl.tuple:
     """`index` may be the sum of a pair of indices. Constants in the second become immediate operands."""
     if isinstance(index[0], tl.tensor):
         pointer, mask = _advance(view.pointer, view, view.wide, index, inside)
@@ -159,7 +159,7 @@ def _turn(tile: tl.tensor, like: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load(view: View, index: tl.tuple, inside: tl.tuple, outside: tl.tensor = 0.0) -> tl.tensor:
-    pointer, mask = _address(view, index, inside)
+    pointer, mask = address(view, index, inside)
     if view.turned and _can_turn(pointer.type):
         bits = tl.load(pointer.permute(1, 0), _turn(mask, pointer), outside).permute(1, 0)
     else:
@@ -169,7 +169,7 @@ def load(view: View, index: tl.tuple, inside: tl.tuple, outside: tl.tensor = 0.0
 
 @triton.jit
 def put(view: View, value: tl.tensor, index: tl.tuple, inside: tl.tuple, offset: tl.tensor = 0) -> None:
-    pointer, mask = _address(view, index, inside)
+    pointer, mask = address(view, index, inside)
     pointer, bits = pointer + offset, encode(value, view.dtype, pointer.dtype.element_ty)
     if view.turned and _can_turn(pointer.type):
         tl.store(pointer.permute(1, 0), _turn(bits, pointer), _turn(mask, pointer))

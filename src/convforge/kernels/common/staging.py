@@ -82,14 +82,18 @@ def into_scratch(builder: PlanBuilder, problem: ConvProblem, wanted: bool) -> Co
     return replace(problem, results=results)
 
 
+def put_in_place(builder: PlanBuilder, made: Sequence[Result], results: Sequence[Result], steady: int) -> None:
+    for scratch, result in zip(made, results, strict=True):
+        if scratch is not result:
+            elementwise.launch(builder, copying(Operand(scratch.tensor), result.tensor), "repack", steady=steady)
+
+
 @contextmanager
 def detoured(builder: PlanBuilder, problem: ConvProblem, wanted: bool) -> Iterator[ConvProblem]:
     """`into_scratch`, whose results are put in place on leaving the block."""
     yield (diverted := into_scratch(builder, problem, wanted))
     steady = -1 if problem.direction is Direction.BACKWARD_WEIGHT else CHANNELS  # a filter has no image's axes
-    for made, result in zip(diverted.results, problem.results, strict=True):
-        if made is not result:
-            elementwise.launch(builder, copying(Operand(made.tensor), result.tensor), "repack", steady=steady)
+    put_in_place(builder, diverted.results, problem.results, steady)
 
 
 def with_passes(

@@ -104,7 +104,10 @@ def _widened(value: tl.tensor) -> tl.tensor:
 @triton.jit
 def is_spoilt(tile: tl.tensor) -> tl.tensor:
     """Zero times NaN is NaN, so a tile that was multiplied by zeros of our own must be summed again unless finite."""
-    return tl.sum(tl.sum(tile * 0.0, 1), 0) != 0.0
+    zeros = tile * 0.0
+    for axis in tl.static_range(len(tile.shape) - 1, -1, -1):
+        zeros = tl.sum(zeros, axis)
+    return zeros != 0.0
 
 
 @triton.jit

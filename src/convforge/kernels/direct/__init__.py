@@ -14,6 +14,8 @@ from .plan import TileConfig
 _MAX_PAIRS = 16  # of an input and an output channel, in a group
 _MAX_STRIDE = 8
 _MAX_PRODUCTS = 512  # unrolled; compile time grows faster than they do
+# Instructions for each product, as a multiple of the least: channels first and last, in backward weight or not.
+_DEPTHWISE = ((1.7, 2.8), (1.2, 1.5))
 
 
 def _tile(problem: ConvProblem, rows: int, columns: int, vector: int) -> TileConfig:
@@ -79,7 +81,9 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
         return [Refusal("direct", f"it unrolls strides of at most {_MAX_STRIDE}")]
     if problem.pixels >= 2**30:
         return [Refusal("direct", "it counts pixels in 32 bits")]
-    work = cost.Work(fma=problem.flops_per_pixel / 2 * (1 if pairs == 1 else 4))
+    work = cost.Work(
+        fma=problem.flops_per_pixel / 2 * (_DEPTHWISE[plan.groups_innermost(problem)][weight] if pairs == 1 else 4)
+    )
     rate = cost.shared_seconds(work, cost.DIRECT, device)
     inner = plan.uncrossed(PlanBuilder(device), problem)
     configs = [tile for tile in _tiles(inner) if stencil.size(tile.walks) <= _MAX_PRODUCTS]
