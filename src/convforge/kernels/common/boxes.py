@@ -1,10 +1,9 @@
 """Choose the box of pixels that a tile covers, and describe it to `taps`."""
 
 import functools
-import itertools
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
@@ -30,7 +29,9 @@ class Sweep:
     shift: int = 0
     phases: int = 1
     reversed: bool = False
-    seamed: bool = False  # whether the operand changes its source along it, and so a box is one position long
+    seamed: bool = (
+        False  # whether the operand's source or prologue changes along it, so that a box is one position long
+    )
 
     @staticmethod
     def along(axis: Axis, backward: bool, seamed: bool = False) -> "Sweep":
@@ -207,7 +208,7 @@ def _best(
         cost *= 1 + 0.002 * math.log2(images) + 0.002 * math.log2(pixels / inner[-1])
         return cost * (4 if per_image and images > 1 else 1), (images, *inner), visits if skips else boxes * taps
 
-    _, box, visits = min(itertools.starmap(priced, shapes), key=operator.itemgetter(0))
+    _, box, visits = min((priced(*shape) for shape in shapes if shape[1] in batch), key=operator.itemgetter(0))
     return Cover(sweeps, box, visits, halo)
 
 
@@ -216,7 +217,14 @@ def row_cover(sweeps: tuple[Sweep, ...], pixels: int) -> Cover:
     return _best(sweeps, pixels, None, False, 32, False)
 
 
-def cover(problem: ConvProblem, pixels: int, limits: Limits | None = None, halo: Halo | None = None) -> Cover:
+def fits_one_image(problem: ConvProblem, pixels: int, limits: Limits) -> bool:
+    """Whether a box of `pixels` can."""
+    return pixels <= math.prod(max(_extents(sweep, limits)) for sweep in sweeps(problem)[1:])
+
+
+def cover(
+    problem: ConvProblem, pixels: int, limits: Limits | None = None, halo: Halo | None = None, one_image: bool = False
+) -> Cover:
     """The box of `pixels` that needs the fewest steps."""
     if problem.direction is Direction.BACKWARD_WEIGHT:
         return _best(sweeps(problem), pixels, limits, False, 1, False, halo)
@@ -224,4 +232,6 @@ def cover(problem: ConvProblem, pixels: int, limits: Limits | None = None, halo:
     lines = [32 // r.tensor.dtype.itemsize for r in problem.results if not r.summed and r.tensor.strides[-1] == 1]
     # A sum over each image can be taken inside the tile only if the box stays in one image.
     per_image = any(1 not in r.summed and set(range(3, len(problem.sizes))) <= set(r.summed) for r in problem.results)
-    return _best(sweeps(problem), pixels, limits, True, max(lines, default=1), per_image, halo)
+    batch, *spatial = sweeps(problem)
+    along = (replace(batch, seamed=True) if one_image else batch, *spatial)
+    return _best(along, pixels, limits, True, max(lines, default=1), per_image, halo)

@@ -10,12 +10,14 @@ from ...runtime.device import Device
 from ..common.planes import flattened, is_pointwise
 from ..common.staging import with_passes
 from ..family import Offer, Refusal
-from .maps import LIMITS, needs_staging, reads_sources
+from .maps import LIMITS, needs_staging, reads_sources, takes_prologue
 
 _FILLED = 0.5  # the likely share of a tile, if its box can take only one position along the last axis
 
 
 def _fault(problem: ConvProblem, device: Device) -> str | None:
+    if not device.hopper:
+        return "it needs an NVIDIA Hopper GPU"
     if fault := gluon_fault(device):
         return fault
     if problem.dtype == torch.float64 or (problem.dtype == torch.float32 and not problem.tf32):
@@ -46,4 +48,7 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
         replies = tap_plan.offers(problem, device)
     if problem.direction is not Direction.BACKWARD_DATA and problem.window[-1].stride > LIMITS.step:
         replies = [r._replace(rate=r.rate / _FILLED) if isinstance(r, Offer) else r for r in replies]
-    return with_passes(replies, problem, device, *needs_staging(problem))
+    replies = with_passes(replies, problem, device, *needs_staging(problem))
+    if takes_prologue(problem):
+        replies += with_passes(tap_plan.offers(problem, device, prologue=True), problem, device, False, False)
+    return replies

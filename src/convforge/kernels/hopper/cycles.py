@@ -6,6 +6,7 @@ that no data sheet gives are fitted to timings of every tile on an H100 SXM (ben
 
 from dataclasses import dataclass
 
+from ...problem.expression import Expression
 from ...runtime.device import Device
 from .. import cost
 from ..family import cdiv
@@ -21,6 +22,15 @@ _PROMOTION_CYCLES = 0.0147  # for each fp8 accumulator, at each step
 _STORE_BYTES_PER_CYCLE = 62
 _OPERATIONS_PER_CYCLE = 22
 _SUM_CYCLES = 8  # for each column of a tile
+_REWRITE_CYCLES = 1000  # that a prologue takes to begin on a slot
+_REWRITING_LANES = 73  # of three warps' 96, since a lone warp cannot issue at every cycle
+_MOVING_INSTRUCTIONS = 7  # that it spends on each element beside its function
+_LIBRARY_INSTRUCTIONS = 100  # of a function that is not listed
+_INSTRUCTIONS = dict.fromkeys(("sigmoid", "exp", "exp2", "rsqrt", "div"), 9)
+_INSTRUCTIONS |= dict.fromkeys(
+    ("add", "sub", "mul", "abs", "relu", "maximum", "minimum", "where", "cast", "detach", "composite"), 1
+)
+_INSTRUCTIONS |= dict.fromkeys(("lt", "le", "eq", "ne", "and", "or", "not", "round_to"), 2)
 _THROTTLE = 0.22  # the share of an idle processor's time that the others win back as clock and bandwidth
 _SHARPNESS = 3.2  # limits overlap, but not perfectly
 
@@ -34,6 +44,8 @@ class Step:
     promotions: int = 0
     squares: float = 0  # that are transposed
     apart: bool = False  # whether the program reads what no other does at the time
+    rewritten: float = 0  # bytes, by a prologue
+    rewriting: float = 0  # cycles of that
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,12 @@ def _slowest(*limits: float) -> float:
     return sum(limit**_SHARPNESS for limit in limits) ** (1 / _SHARPNESS)
 
 
+def prologue_cycles(expression: Expression) -> float:
+    """For each element."""
+    function = sum(_INSTRUCTIONS.get(node.op, _LIBRARY_INSTRUCTIONS) for node in expression.nodes if node.args)
+    return (_MOVING_INSTRUCTIONS + function) / _REWRITING_LANES
+
+
 def _step_cycles(tile: TileConfig, step: Step) -> float:
     multiplies = tile.m // 64 * step.depth_bytes / 32  # wgmma takes 64 rows by 32 bytes of depth
     tensor_cores = multiplies * tile.n / 2 + step.promotions * tile.m * tile.n * _PROMOTION_CYCLES
@@ -59,7 +77,9 @@ def _step_cycles(tile: TileConfig, step: Step) -> float:
     if step.squares:  # shared memory is then the limit, so what TMA writes counts too
         shared += (step.squares * _SQUARE_BYTES + step.rows * 128) / _SHARED_BYTES_PER_CYCLE
     tma = step.rows * (_UNSHARED_ROW_CYCLES if step.apart else _ROW_CYCLES) + step.ragged_rows * _RAGGED_ROW_CYCLES
-    return _slowest(tensor_cores, shared, tma, step.copies * _COPY_CYCLES)
+    shared += 2 * step.rewritten / _SHARED_BYTES_PER_CYCLE
+    rewriting = step.rewriting + _REWRITE_CYCLES * bool(step.rewritten)
+    return _slowest(tensor_cores, shared, tma, step.copies * _COPY_CYCLES, rewriting)
 
 
 def _tile_cycles(work: TileWork) -> tuple[float, float]:

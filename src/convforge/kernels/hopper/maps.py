@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from ...problem import dtypes
 from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
 from ...problem.strided import VECTOR_BYTES, Strided
@@ -60,6 +61,14 @@ def reads_sources(problem: ConvProblem) -> bool:
     return plain and mapped and len(a.sources) <= _MAX_SOURCES and a.seam != len(problem.sizes) - 1
 
 
+def takes_prologue(problem: ConvProblem) -> bool:
+    """Whether the image's can be applied to each box in the ring. TMA would round fp32 before it."""
+    if problem.a.prologue is None or problem.direction is Direction.BACKWARD_WEIGHT or problem.dtype not in dtypes.HALF:
+        return False
+    plain = problem.groups == 1 and not repeats_input(problem) and reads_image(problem.a.tensor)
+    return plain and not any(any(operand.strides[3:]) for operand in problem.a.tensors[1:])
+
+
 def writes_image(tensor: Strided) -> bool:
     """A store runs on to the next 16 bytes, so rows must end on them."""
     size = tensor.dtype.itemsize
@@ -74,7 +83,7 @@ def filter_axis(tensor: Strided) -> int | None:
 
 
 def needs_staging(problem: ConvProblem) -> tuple[bool, bool]:
-    """For each factor. TMA feeds the tensor cores directly, so a prologue is a pass before the kernel."""
+    """For each factor, under a tile that leaves its slots as TMA filled them."""
     a, b = problem.a, problem.b
     if problem.direction is Direction.BACKWARD_WEIGHT:
         direct = reads_image(a.tensor), reads_image(b.tensor)

@@ -16,7 +16,7 @@ from ..common import taps
 from ..common.access import Hook, Target, all_inside, evaluate, store, store_plane
 from ..common.formats import encode
 from ..common.terms import repaired
-from . import pipeline, transposing
+from . import pipeline, prologues, transposing
 from .column_sums import column_moments, column_sums
 from .pipeline import Config, Ring, Stages
 
@@ -28,6 +28,7 @@ class TapJob(NamedTuple):
     lengths: Any  # of all but the last, along the axis on which they follow one another
     seam: Any  # constant: that axis of the maps
     planar: Any  # constant
+    prologue: Any  # a hook whose first operand is the box in the ring; or None
     pitch: Any  # channels between its groups
     filters: Any  # for each of the widths, a tensor map [G, tap, width, depth] or [G, tap, depth, width]
     transposed: Any  # constant: whether it is the second
@@ -136,6 +137,13 @@ def _transpose(
     job: TapJob, tile: taps.Tile, j: gl.tensor, ring: Ring, slot: gl.tensor, me: gl.constexpr, C: Config
 ) -> None:
     transposing.transpose_share([filters.index(slot) for filters in ring.b], me, None, False)
+
+
+@gluon.jit
+def _apply_prologue(
+    job: TapJob, tile: taps.Tile, j: gl.tensor, ring: Ring, slot: gl.tensor, me: gl.constexpr, C: Config
+) -> None:
+    prologues.apply_share(job.prologue, job.schedule.axes, tile, job.depth, j, ring.a, slot, me, C)
 
 
 @gluon.jit
@@ -250,5 +258,6 @@ def tap_gemm(job: TapJob, C: Config) -> None:
             b += (pipeline.matrices(job.filters[i], C.stages * C.parts, C.k, C.widths[i]),)
         else:
             b += (pipeline.matrices(job.filters[i], C.stages * C.parts, C.widths[i], C.k),)
-    transform: gl.constexpr = _transpose if job.transposed and job.sources[0].dtype == gl.float32 else None
+    transposes: gl.constexpr = job.transposed and job.sources[0].dtype == gl.float32
+    transform: gl.constexpr = _transpose if transposes else None if job.prologue is None else _apply_prologue
     pipeline.run(Stages(_count, _locate, _load, transform, _begin, None, _operands, _finish), job, a, b, own, C)

@@ -14,6 +14,7 @@ from ...problem.strided import Strided
 from ...runtime.device import Device
 from ...runtime.steps import Launch, TensorMap
 from ..common import arguments, boxes
+from ..common.access import Hook
 from ..common.arguments import CHANNELS
 from ..common.boxes import Halo
 from ..common.filters import block_diagonal
@@ -65,7 +66,7 @@ def _build(builder: PlanBuilder, tiling: TapTiling) -> None:
     blocks = problem.blocks or ((problem.depth, problem.columns) if tiling.runs_on else None)
     if tiling.feed is Feed.PADDED:
         problem = replace(problem, b=block_diagonal(builder, problem.b, 1, tile.n, tiling.slot.k))
-    problem = staged(builder, problem, maps.needs_staging(problem)[0], tiling.feed is Feed.COPIED)
+    problem = staged(builder, problem, maps.needs_staging(problem)[0] and not tile.prologue, tiling.feed is Feed.COPIED)
     with detoured(builder, problem, stores.detours(problem, tile, tiling.halo)) as problem:
         _launch(builder, replace(tiling, problem=problem), blocks)
 
@@ -81,7 +82,7 @@ def _launch(builder: PlanBuilder, tiling: TapTiling, blocks: tuple[int, int] | N
     mapped = functools.partial(
         maps.image, cover=cover, steps=pitches, channels=store.slice_width, clipped=stores.ends_inside_a_slice(problem)
     )
-    seam = problem.a.seam or CHANNELS
+    seam, sources = problem.a.seam or CHANNELS, problem.a.tensors if problem.a.sources else (a,)
 
     def source(tensor: Strided) -> TensorMap:
         return maps.source(maps.unshared(tensor), cover, k, problem.tf32)
@@ -92,15 +93,16 @@ def _launch(builder: PlanBuilder, tiling: TapTiling, blocks: tuple[int, int] | N
         job = TapJob(
             items=items,
             schedule=cover.schedule(problem.groups, tiling.columns, device.processors, apart, tiling.streams_filter),
-            sources=(maps.plane(a, tile.m, k),) if planar else tuple(map(source, problem.a.tensors)),
-            lengths=tuple(each.sizes[seam] for each in problem.a.tensors[:-1]),
+            sources=(maps.plane(a, tile.m, k),) if planar else tuple(map(source, sources)),
+            lengths=tuple(each.sizes[seam] for each in sources[:-1]),
             seam=tl.constexpr(len(cover.order) if seam == CHANNELS else cover.order.index(seam - CHANNELS)),
             planar=tl.constexpr(planar),
+            prologue=_prologue(problem, device) if tile.prologue else None,
             pitch=problem.depth if a.strides[0] else 0,
             filters=tuple(maps.filters(b, width, k, problem.tf32) for width in tile.widths),
             transposed=tl.constexpr(maps.filter_axis(b) != CHANNELS),
             tap_strides=maps.tap_strides(b),
-            depth=problem.depth,
+            depth=arguments.vector_length(problem.depth) if tile.prologue else problem.depth,
             width=arguments.vector_length(problem.columns),
             epilogue=epilogue._replace(operands=_without(epilogue.operands, store.residuals)),
             targets=_without(targets, store.results),
@@ -113,7 +115,7 @@ def _launch(builder: PlanBuilder, tiling: TapTiling, blocks: tuple[int, int] | N
             staged=tl.constexpr(store.slices),
             sets=tl.constexpr(store.sets),
         )
-        registers = tile.spare_registers if tiling.feed is Feed.TRANSPOSED else _PRODUCER_REGISTERS
+        registers = tile.spare_registers if tiling.feed is Feed.TRANSPOSED or tile.prologue else _PRODUCER_REGISTERS
         ring_bytes = device.shared_bytes - store.bytes
         config = tiles.config(problem, tile, tiling.slot, store.slice_width, ring_bytes, registers)
         builder.steps.append(Launch(tile.name, tap_gemm, min(items, device.processors), (job, config), tile.options))
@@ -121,6 +123,11 @@ def _launch(builder: PlanBuilder, tiling: TapTiling, blocks: tuple[int, int] | N
 
 def _without(members: tuple, indices: tuple[int, ...]) -> tuple:
     return tuple(None if i in indices else member for i, member in enumerate(members))
+
+
+def _prologue(problem: ConvProblem, device: Device) -> Hook:
+    hook = arguments.factor_hook(problem.a, device)
+    return hook._replace(operands=_without(hook.operands, (0,)))
 
 
 def _size_class(problem: ConvProblem, tile: TileConfig) -> int:
@@ -153,14 +160,16 @@ def _fit(problem: ConvProblem, device: Device, tile: TileConfig) -> _Fit | Refus
     tiling = TapTiling(problem, tile, device, _halo(problem, tile, device) if tile.halo else None)
     if tile.halo and tiling.halo is None:
         return Refusal(tile.name, "it needs a run of taps at stride 1 that fits shared memory")
+    if tiling.one_image and not boxes.fits_one_image(problem, tile.m, maps.LIMITS):
+        return Refusal(tile.name, "the prologue differs between images, and this box would span several")
     fed = [tiling if feed is tiling.feed else replace(tiling, feed=feed) for feed in _feeds(tiling)]
     rate, bare_rate = min(each.rates() for each in fed)
     return _Fit(fed, rate, _size_class(problem, tile), max(rate - bare_rate, 0))
 
 
 @functools.lru_cache(maxsize=2048)
-def _fits(layer: _Layer, device: Device) -> list[_Fit | Refusal]:
-    return [_fit(layer.problem, device, tile) for tile in tiles.TAP_TILES]
+def _fits(layer: _Layer, device: Device, prologue: bool) -> list[_Fit | Refusal]:
+    return [_fit(layer.problem, device, tile) for tile in (tiles.PROLOGUE_TILES if prologue else tiles.TAP_TILES)]
 
 
 def _overflows(tiling: TapTiling) -> bool:
@@ -189,6 +198,7 @@ def _offer(problem: ConvProblem, fit: _Fit) -> Offer | Refusal:
     return Offer(first.tile.name, build, lambda: best()[0], fit.rate, fit.size_class, fit.fusion_rate)
 
 
-def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
-    fits = _fits(_Layer(layer_key(problem), problem), device)
+def offers(problem: ConvProblem, device: Device, prologue: bool = False) -> list[Offer | Refusal]:
+    """With `prologue`, those that apply the image's in the kernel."""
+    fits = _fits(_Layer(layer_key(problem), problem), device, prologue)
     return [fit if isinstance(fit, Refusal) else _offer(problem, fit) for fit in fits]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 
@@ -37,6 +37,11 @@ def _streams_filter(problem: ConvProblem) -> bool:
     return problem.b.tensor.bytes > 4 * problem.a.tensor.bytes
 
 
+def _varies_by_image(problem: ConvProblem) -> bool:
+    """Whether an operand of the prologue does."""
+    return any(operand.strides[1] for operand in problem.a.tensors[1:])
+
+
 def layer_key(problem: ConvProblem) -> Hashable:
     """All that a tiling asks of its problem, outside `cover`. Most sizes of a layer agree on it."""
 
@@ -51,6 +56,7 @@ def layer_key(problem: ConvProblem) -> Hashable:
         tuple((image(result.tensor), bool(result.summed), result.moments) for result in problem.results),
         (maps.needs_staging(problem), _streams_filter(problem), problem.a.tensor.strides[0] == problem.depth),
         (stores.has_ragged_lines(problem), problem.a.seam),
+        problem.a.prologue and (problem.a.prologue.expression, _varies_by_image(problem)),
     )
 
 
@@ -69,7 +75,7 @@ class TapTiling:
         if self.feed is Feed.TRANSPOSED:
             return 128
         depth = problem.depth * problem.dtype.itemsize
-        tiny = tile.m * tile.n <= 64 * 64 and problem.dtype not in dtypes.FP8
+        tiny = tile.m * tile.n <= 64 * 64 and problem.dtype not in dtypes.FP8 and not tile.prologue
         if tiny and depth % 256 == 0:  # so small a step would be all barrier
             return 256
         return 32 if depth <= 32 else 64 if cdiv(depth, 64) % 2 and depth < 512 else 128
@@ -95,8 +101,13 @@ class TapTiling:
         return math.prod(axis.stride for axis in self.problem.window) if backward else 1
 
     @cached_property
+    def one_image(self) -> bool:
+        """Whether a box must lie in one."""
+        return self.tile.prologue and _varies_by_image(self.problem)
+
+    @cached_property
     def cover(self) -> Cover:
-        return boxes.cover(self.problem, self.tile.m, maps.LIMITS, self.halo)
+        return boxes.cover(self.problem, self.tile.m, maps.LIMITS, self.halo, self.one_image)
 
     @cached_property
     def slot(self) -> Slot:
@@ -148,8 +159,13 @@ class TapTiling:
             ragged = image_rows * image_tail * _RAGGED_IMAGE_SHARE * (not self.runs_on)
             ragged += filter_rows * penalty * (self.feed is not Feed.PADDED)
         squares = tile.n // 32 if self.feed is Feed.TRANSPOSED else 0
-        copies = (1 + (squares or run * len(tile.widths))) * swizzle_rows
-        return cycles.Step(size * run, rows, ragged, copies, run * (problem.dtype in dtypes.FP8), squares)
+        filter_copies = (run + 1) / 2 * len(tile.widths)  # those of a run share most of their instructions
+        copies = (1 + (squares or filter_copies)) * swizzle_rows
+        step = cycles.Step(size * run, rows, ragged, copies, run * (problem.dtype in dtypes.FP8), squares)
+        if tile.prologue and problem.a.prologue:
+            each = cycles.prologue_cycles(problem.a.prologue.expression)
+            return replace(step, rewritten=image_rows * size, rewriting=image_rows * self.slot.k * each)
+        return step
 
     @cached_property
     def _epilogue(self) -> tuple[int, int, int]:
@@ -168,7 +184,7 @@ class TapTiling:
 
     def seconds(self, problem: ConvProblem) -> float:
         """Of any problem with the same `layer_key`."""
-        cover = boxes.cover(problem, self.tile.m, maps.LIMITS, self.halo)
+        cover = boxes.cover(problem, self.tile.m, maps.LIMITS, self.halo, self.one_image)
         work = self._work(cover.visits / cover.boxes)
         main = cycles.seconds(work, cover.boxes * self.lanes, self.device, problem.bytes, cover.phases > 1)
         copies = self.feed in (Feed.COPIED, Feed.PADDED)

@@ -25,6 +25,7 @@ class TileConfig:
     consumers: int
     size_class: int
     halo: bool = False  # whether a step takes a run of taps from one copy of the box
+    prologue: bool = False  # whether the spare warps apply the image's to each slot
 
     @property
     def n(self) -> int:
@@ -32,7 +33,8 @@ class TileConfig:
 
     @property
     def name(self) -> str:
-        return f"hopper_{self.m}x{self.n or 'any'}" + ("_pingpong" if self.consumers == 2 else "") + "_halo" * self.halo
+        traits = "_pingpong" * (self.consumers == 2) + "_halo" * self.halo + "_prologue" * self.prologue
+        return f"hopper_{self.m}x{self.n or 'any'}{traits}"
 
     @property
     def accumulators(self) -> int:
@@ -88,6 +90,9 @@ TAP_TILES = (
         )
     ),
 )
+
+# Three warps fall behind a run of taps too, so where a halo would pay, so does a pass before the kernel.
+PROLOGUE_TILES = tuple(replace(tile, prologue=True) for tile in TAP_TILES if not tile.halo)
 
 WEIGHT_TILES = (
     _joint(128, 256, size_class=0),
