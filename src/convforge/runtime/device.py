@@ -103,7 +103,7 @@ def target() -> Device | None:
 
 
 def standing_in(gpu: Device, chip: Device) -> Device:
-    """The chip's plans, for a GPU that has every instruction which they use."""
+    """The chip's plans, for a GPU that has every instruction which they use. Grids fill the GPU that runs them."""
     if gpu.backend == chip.backend == "cuda":
         able = int(gpu.arch) >= min(int(chip.arch), 90) and (gpu.hopper or not chip.hopper)
     else:
@@ -111,7 +111,8 @@ def standing_in(gpu: Device, chip: Device) -> Device:
     if not able:
         raise ValueError(f"CONVFORGE_TARGET is {chip.name!r}, whose kernels {gpu.name} cannot run; use meta tensors")
     shared_bytes, name = min(chip.shared_bytes, gpu.shared_bytes), f"{gpu.name} as {chip.name}"
-    return replace(chip, shared_bytes=shared_bytes, index=gpu.index, name=name, runs_on=gpu.arch)
+    own = replace(chip, processors=gpu.processors, bandwidth=chip.bandwidth * gpu.processors / chip.processors)
+    return replace(own, shared_bytes=shared_bytes, index=gpu.index, name=name, runs_on=gpu.arch)
 
 
 @functools.cache

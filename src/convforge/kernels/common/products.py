@@ -26,13 +26,13 @@ def constants(problem: ConvProblem, device: Device) -> tuple[tl.constexpr, ...]:
     return tuple(map(tl.constexpr, (TRITON_TYPES[problem.accumulator], factors, device.overlaps_launches)))
 
 
-def stages(problem: ConvProblem, device: Device, stage_bytes: int) -> int:
+def stages(problem: ConvProblem, device: Device, stage_bytes: int, room: int | None = None, most: int = 4) -> int:
     """Of Triton's pipeline, such that two programs fit a processor. Each extra operand would get buffers too."""
     if len(problem.factors) > 2:
         return 1
-    buffers = device.shared_bytes // 2 // stage_bytes
-    in_registers = device.backend == "cuda" and not device.hopper and int(device.arch) != 100  # with mma.sync, one is
-    return 2 if device.backend == "hip" else min(max(buffers + in_registers, 2), 4)
+    buffers = min(device.shared_bytes // 2, room or device.shared_bytes) // stage_bytes
+    in_registers = device.backend == "cuda" and (device.has_mma_sync or not device.has_tensor_cores)  # as one stage is
+    return 2 if device.backend == "hip" else min(max(buffers + in_registers, 2), most)
 
 
 def needs_plain_operands(problem: ConvProblem) -> bool:

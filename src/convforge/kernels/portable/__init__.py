@@ -25,7 +25,8 @@ from .gemm import tap_gemm, weight_gemm
 _TILE_CYCLES = 1980  # to start and to store one
 _FEW_READS = 2
 _PIPELINE_BYTES = 64 << 10
-_RESIDENT = 2  # programs on one processor
+_WAVES = 3  # of programs, that backward weight may be cut into
+_ALONE = 1.5  # times its share, that a program takes with none beside it to hide its waits
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,9 @@ TAP_TILES = (
 )
 WEIGHT_TILES = (
     TileConfig(128, 128, 8, 0),
-    TileConfig(64, 64, 4, 0),
-    TileConfig(32, 256, 4, 0),
-    TileConfig(256, 32, 4, 0),
+    TileConfig(64, 64, 4, 1),
+    TileConfig(32, 256, 4, 2),
+    TileConfig(256, 32, 4, 2),
     TileConfig(32, 32, 4, 0),
     TileConfig(16, 32, 2, 0),
 )
@@ -146,8 +147,8 @@ def _launch(
     stages = products.stages(problem, device, stage_bytes)
     warps = tile.warps * (2 if device.is_rdna and problem.dtype == torch.float64 else 1)  # or it would spill
     if _is_lean(problem, device) and problem.a.tensor.contiguous_along(CHANNELS):
-        # One stage is in registers, and a third program gains more than a longer pipeline.
-        warps, stages = min(warps, 4), min(min(device.shared_bytes // 2, _PIPELINE_BYTES) // stage_bytes + 1, 5)
+        # A third program gains more than a longer pipeline.
+        warps, stages = min(warps, 4), products.stages(problem, device, stage_bytes, _PIPELINE_BYTES, 5)
     builder.steps.append(Launch(tile.name, kernel, programs, args, {"num_warps": warps, "num_stages": stages}))
 
 
@@ -163,7 +164,7 @@ def _build_taps(builder: PlanBuilder, problem: ConvProblem, tile: TileConfig) ->
             arguments.factor_hook(problem.b, device, 1 if problem.b.tensor.strides[1] == 1 else CHANNELS),
             arguments.epilogue_hook(problem.epilogue, device),
             targets,
-            cover.schedule(problem.groups, columns, device.processors * _RESIDENT),
+            cover.schedule(problem.groups, columns, device.processors * _resident(tile)),
             arguments.vector_length(problem.depth),
             arguments.vector_length(problem.columns),
             terms(problem, device, problem.blocks) if problem.blocks and problem.dtype.is_floating_point else None,
@@ -175,6 +176,32 @@ def _weight_tiles(problem: ConvProblem, tile: TileConfig) -> tuple[int, int, int
     return problem.groups, cdiv(problem.sizes[1], tile.m), cdiv(problem.depth * problem.taps, tile.n)
 
 
+def _resident(tile: TileConfig) -> int:
+    """Programs on one processor."""
+    return 2 if tile.m * tile.n >= 128 * 64 else 4
+
+
+def _turns(programs: int, device: Device, tile: TileConfig) -> float:
+    """How long the busiest processor takes, in programs that run beside others."""
+    most, resident = cdiv(programs, device.processors), _resident(tile)
+    missing = resident - most if most < resident else most % resident * (tile.m * tile.n >= 128 * 128)
+    return most + (_ALONE - 1) * missing / (resident - 1)
+
+
+def _cut(problem: ConvProblem, device: Device, tile: TileConfig) -> tuple[float, int]:
+    """The time of backward weight, and the number of slices that makes it least."""
+    step, tiles = _step(problem, device, tile), math.prod(_weight_tiles(problem, tile))
+    count, per_box = boxes.cover(problem, step).boxes, step * _weight_term_seconds(problem, device, tile)
+    per_slice = cost.shared_seconds(cost.Work(memory=2 * splits.slice_bytes(problem)), cost.STREAMING, device)
+
+    def seconds(slices: int) -> float:
+        main = _turns(tiles * slices, device, tile) * (cdiv(count, slices) * per_box + _tile_seconds(device))
+        return main + (slices > 1) * (cost.PASS_SECONDS + slices * per_slice)
+
+    most = cdiv(_WAVES * _resident(tile) * device.processors, tiles)
+    return min((seconds(slices), slices) for slices in splits.choices(problem, count, most))
+
+
 def _build_weight(builder: PlanBuilder, problem: ConvProblem, tile: TileConfig) -> None:
     device = builder.device
     groups, rows, columns = _weight_tiles(problem, tile)
@@ -182,7 +209,7 @@ def _build_weight(builder: PlanBuilder, problem: ConvProblem, tile: TileConfig) 
     problem = staged(builder, problem, a, _worth_staging(problem, problem.b, columns, (CHANNELS,)), problem.depth >= 8)
     cover = boxes.cover(problem, _step(problem, device, tile))
     tiles = groups * rows * columns
-    slices = splits.choices(problem, cover.boxes, max(2 * _RESIDENT * device.processors // tiles, 1))[-1]
+    slices = _cut(problem, device, tile)[1]
     with splits.sliced(builder, problem, slices) as (epilogue, targets):
         args = (
             arguments.factor_hook(problem.a, device),
@@ -216,6 +243,14 @@ def _in_lines(problem: ConvProblem, device: Device, tile: TileConfig) -> int:
     return max(tile.m, line) + tile.n * line // min(problem.depth, tile.n, line)
 
 
+def _weight_term_seconds(problem: ConvProblem, device: Device, tile: TileConfig) -> float:
+    return _term_seconds(problem, device, tile, _in_lines(problem, device, tile), _fills_no_vector(problem) * tile.n)
+
+
+def _tile_seconds(device: Device) -> float:
+    return cost.seconds(cost.Work(cycles=_TILE_CYCLES), cost.PORTABLE, device)
+
+
 def _offer(problem: ConvProblem, device: Device, tile: TileConfig) -> Offer | Refusal:
     if tile.m * tile.n > _largest_tile(problem, device):
         return Refusal(tile.name, "in this type and on this GPU, a tile so large spills registers")
@@ -224,23 +259,20 @@ def _offer(problem: ConvProblem, device: Device, tile: TileConfig) -> Offer | Re
             tile.name, "a tile so long is for mma.sync on whole vectors of half precision, without a prologue"
         )
     if problem.direction is Direction.BACKWARD_WEIGHT:
-        per_term = _term_seconds(
-            problem, device, tile, _in_lines(problem, device, tile), _fills_no_vector(problem) * tile.n
-        )
-        rate = math.prod(_weight_tiles(problem, tile)) * per_term / device.processors
+        rate = math.prod(_weight_tiles(problem, tile)) * _weight_term_seconds(problem, device, tile) / device.processors
         build = functools.partial(_build_weight, problem=problem, tile=tile)
-        return Offer(tile.name, build, rate * problem.pixels, rate, tile.size_class)
+        return Offer(tile.name, build, lambda: _cut(problem, device, tile)[0], rate, tile.size_class)
     step, gathered = _step(problem, device, tile), (_gathers(problem, tile) or _fills_no_vector(problem)) * tile.m
     per_term = _term_seconds(problem, device, tile, tile.m + tile.n - gathered, gathered)
     per_tap = cdiv(problem.depth, step) * step * per_term
-    per_tile = cost.seconds(cost.Work(cycles=_TILE_CYCLES), cost.PORTABLE, device)
+    per_tile = _tile_seconds(device)
     lanes = problem.groups * cdiv(problem.columns, tile.n)
     phases = math.prod(sweep.phases for sweep in boxes.sweeps(problem))
     rate = lanes * (problem.taps * per_tap + phases * per_tile) / tile.m / device.processors
 
     def seconds() -> float:
         cover = boxes.cover(problem, tile.m)
-        return cdiv(cover.boxes * lanes, device.processors) * (cover.visits / cover.boxes * per_tap + per_tile)
+        return _turns(cover.boxes * lanes, device, tile) * (cover.visits / cover.boxes * per_tap + per_tile)
 
     build = functools.partial(_build_taps, problem=problem, tile=tile)
     return Offer(tile.name, build, seconds, rate, tile.size_class)
