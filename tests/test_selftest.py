@@ -19,9 +19,8 @@ def test_the_cpu_back_end_passes(shard, invoke):
     assert result.exit_code == 0 and f"{count} cases passed and 0 failed" in result.stdout, result.output
 
 
-@pytest.mark.parametrize("number", [*range(38), pytest.param(38, marks=pytest.mark.gpu), *range(39, 42)])
+@pytest.mark.parametrize("number", range(39))
 def test_the_kernels_pass_and_touch_no_memory_but_their_own(number, device, memcheck):
-    """Case 38 would take the interpreter three minutes."""
     try_case(*case(0, number, describe(torch.empty(0, device=device).device)), torch.device(device), memcheck)
 
 

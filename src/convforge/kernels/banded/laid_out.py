@@ -131,16 +131,18 @@ def banded(BODY: gl.constexpr, job: Job, args: gl.tuple, SHAPES: gl.constexpr, s
         results = gl.full(SHAPES[1], 0, job.a.dtype, spread.results)
     sums, filters = gl.full(SHAPES[4], 0, gl.float32, spread.sums), gl.full(SHAPES[5], 0, job.a.dtype, spread.filters)
     multiply: gl.constexpr = _multiply_shuffled if spread.shuffled else _multiply
-    rings, sent = (), (sources, results if spread.transposed else filters)
-    for i in gl.static_range(2):
-        rings += (None if spread.rings[i] is None else _ring(sent[i], spread.ahead + 1, spread.rings[i]),)
+    first = None if spread.rings[0] is None else _ring(sources, spread.ahead + 1, spread.rings[0])
+    other = results if spread.transposed else filters
+    second = None if spread.rings[1] is None else _ring(other, spread.ahead + 1, spread.rings[1])
     BODY(
         job,
         Tools(
             *(sources, results, left, right, sums, filters),
             *(_grid, _convert, multiply),
-            *(spread.ahead, rings, _send, _receive, _band, _settle),
-            *(_pack, _unpack),
+            spread.ahead,
+            first,
+            second,
+            *(_send, _receive, _band, _settle, _pack, _unpack),
         ),
         *args,
     )

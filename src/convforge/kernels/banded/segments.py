@@ -82,7 +82,8 @@ class Tools(NamedTuple):
     multiply: Any  # (left, right, sums)
     # A tile is sent for `ahead` turns before it is received. It waits in a ring, or without one in registers.
     ahead: tl.constexpr
-    rings: Any  # for the sources, and for dy or the bands
+    ring: Any  # for the sources
+    other_ring: Any  # for dy, or the bands
     send: Any  # (ring, turn, view, index, inside) -> what must be held meanwhile
     receive: Any  # (ring, turn, held, like, how many later ones may be on their way)
     band: Any  # (ring, turn, number, like): one of the run that has come

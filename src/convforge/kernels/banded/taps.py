@@ -62,13 +62,13 @@ def _send(
     row, chunk = turn, tl.cast(0, tl.int32)
     if filters.bands is not None:
         row, chunk = divide(turn, filters.chunks)
-    if T.rings[1] is not None:
+    if T.other_ring is not None:
         number, rows, columns = T.grid(T.filters)
         run = ((lane * filters.chunks.value + chunk) * job.stream.run + number, tl.cast(0, tl.int32), rows, columns)
-        T.send(T.rings[1], turn, filters.bands, run, (number < job.stream.run, True, True, True))
+        T.send(T.other_ring, turn, filters.bands, run, (number < job.stream.run, True, True, True))
     bounds, taps = [(0, axis.source) for axis in job.axes], segments.first_taps(job, chunk)
     index, inside = segments.windows(job, T, lane, tile, row, taps, bounds, filters.reach)
-    return T.send(T.rings[0], turn, job.a, index, (inside[0], inside[1] & (row < end)) + inside[2:])
+    return T.send(T.ring, turn, job.a, index, (inside[0], inside[1] & (row < end)) + inside[2:])
 
 
 @triton.jit
@@ -84,15 +84,15 @@ def _take_turn(
     bands: tl.tuple,
     sums: tl.tuple,
 ) -> tl.tuple:
-    copies: tl.constexpr = 1 if T.rings[1] is None else 2  # of one turn
-    sources, grown = T.receive(T.rings[0], turn, held, T.sources, (T.ahead - 1) * copies), ()
+    copies: tl.constexpr = 1 if T.other_ring is None else 2  # of one turn
+    sources, grown = T.receive(T.ring, turn, held, T.sources, (T.ahead - 1) * copies), ()
     held = _send(job, T, filters, lane, tile, turn + T.ahead, end)
     left = T.convert(segments.by_group(sources, job.shape.groups), T.left)
     for i in tl.static_range(len(sums) - 1, -1, -1):  # each may take the registers that the last has left
         if filters.bands is None:
             band = bands[i]
-        elif T.rings[1] is not None:
-            band = T.band(T.rings[1], turn, i, T.right)
+        elif T.other_ring is not None:
+            band = T.band(T.other_ring, turn, i, T.right)
         else:
             number = (lane * filters.chunks.value + divide(turn, filters.chunks)[1]) * len(sums) + i
             band = load(filters.bands, (number,) + T.grid(T.right), (True, True, True, True))
@@ -152,6 +152,6 @@ def banded_taps(job: Job, T: Tools, filters: Filter, epilogue: Hook, targets: tl
                 index, inside = segments.place(job, T, lane, tile, row - (run - 1))
                 value = T.convert(segments.by_segment(sums[run - 1], job.shape.block), T.results)
                 finish(epilogue, targets, (value,), index, inside, index)
-        T.settle(T.rings[0])
+        T.settle(T.ring)
     if is_spoilt(probe):
         _sum_again(job, T, epilogue, targets, exact, part, lane)

@@ -39,9 +39,9 @@ def _send(
     bounds: tl.tuple,
 ) -> tl.tuple:
     index, inside = segments.windows(job, T, lane, tile, row, taps, bounds, job.shape.window)
-    x = T.send(T.rings[0], row, job.a, index, inside)
+    x = T.send(T.ring, row, job.a, index, inside)
     index, inside = segments.place(job, T, lane, tile, row)
-    return x, T.send(T.rings[1], row, job.b, index, (inside[0], inside[1] & (row < end)) + inside[2:])
+    return x, T.send(T.other_ring, row, job.b, index, (inside[0], inside[1] & (row < end)) + inside[2:])
 
 
 @triton.jit
@@ -60,15 +60,15 @@ def _sum_slice(
         for early in tl.static_range(T.ahead):
             held = _send(job, T, lane, tile, first + early, end, taps, bounds)
         for row in range(first, tl.minimum(end + run - 1, job.stream.rows[1])):
-            x = T.receive(T.rings[0], row, held[0], T.sources, 2 * (T.ahead - 1))
-            dy = T.receive(T.rings[1], row, held[1], T.results, None)
+            x = T.receive(T.ring, row, held[0], T.sources, 2 * (T.ahead - 1))
+            dy = T.receive(T.other_ring, row, held[1], T.results, None)
             held, grown = _send(job, T, lane, tile, row + T.ahead, end, taps, bounds), ()
             left = T.convert(segments.by_group(x, job.shape.groups).permute(0, 2, 1), T.left)
             recent = (T.pack(T.convert(segments.by_group(dy, job.shape.groups), T.right)),) + recent[: run - 1]
             for i in tl.static_range(run):
                 grown += (T.multiply(left, T.unpack(recent[i], T.right), sums[i]),)
             sums = grown
-        T.settle(T.rings[0])
+        T.settle(T.ring)
     return sums
 
 

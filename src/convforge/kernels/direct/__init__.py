@@ -61,10 +61,11 @@ def _brief(problem: ConvProblem) -> list[tuple[int, int, int]]:
     return [(2, 2, 1)] * (problem.taps > 9)
 
 
-def _tiles(problem: ConvProblem) -> list[TileConfig]:
+def _tiles(problem: ConvProblem, device: Device) -> list[TileConfig]:
     """The likely best first."""
     usual = _channels_last(problem) if plan.groups_innermost(problem) else _channels_first(problem)
-    return [_tile(problem, *each) for each in _brief(problem) + usual]
+    most = 2 if device.is_rdna and problem.taps > 9 else VECTOR_BYTES  # it keeps each 16-bit source in a register
+    return [_tile(problem, rows, columns, min(vector, most)) for rows, columns, vector in _brief(problem) + usual]
 
 
 def _build(builder: PlanBuilder, problem: ConvProblem, name: str, tile: TileConfig) -> None:
@@ -86,6 +87,6 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     )
     rate = cost.shared_seconds(work, cost.DIRECT, device)
     inner = plan.uncrossed(PlanBuilder(device), problem)
-    configs = [tile for tile in _tiles(inner) if stencil.size(tile.walks) <= _MAX_PRODUCTS]
+    configs = [tile for tile in _tiles(inner, device) if stencil.size(tile.walks) <= _MAX_PRODUCTS]
     named = {tile.name: tile for tile in configs or [_tile(inner, 0, 0, 1)]}
     return ranked(_build, problem, named, rate)

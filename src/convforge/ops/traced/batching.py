@@ -21,8 +21,7 @@ _MAX_ELEMENTS = 1 << 14
 
 
 def _is_computed(node: Node) -> bool:
-    target: Any = node.target
-    return not is_opaque(node) and (target is CAST or torch.Tag.pointwise in target.tags)
+    return not is_opaque(node) and (node.target is CAST or torch.Tag.pointwise in getattr(node.target, "tags", ()))
 
 
 def _is_small(node: Node, known: dict[Node, bool]) -> bool:

@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_k
 
 from ...fusion.script import SerializedFusion
 from . import overflow
-from .nodes import aten, in_memory, insert, value, writes
+from .nodes import aten, in_memory, insert, is_opaque, value, viewed, writes
 from .transcript import is_element_wise, traces, transcribe
 
 _MAX_MEMBERS = 32
@@ -39,6 +39,7 @@ class _Copy:
 
     def __init__(self, call: Node, x: Node) -> None:
         self.call, self.like, self.watched = call, value(x), overflow.watched(call.graph)
+        self.root = viewed(x)  # which would be stored only for the call
         self.image: Node | None = None
         self.leaves: set[Node] = set()
         self.copies: dict[Node, Node] = {}
@@ -59,7 +60,7 @@ class _Copy:
         tensor = value(node)
         if node.target is aten.reshape.default:
             return self.of(node.all_input_nodes[0], depth)
-        if depth > 1 and in_memory(node):
+        if in_memory(node) and (node is not self.root or is_opaque(node)):
             _require(self.image is None and tensor.dtype == self.like.dtype and _equal(tensor.shape, self.like.shape))
             self.image = node
             return node
@@ -87,7 +88,7 @@ class _Copy:
 
 def find(call: Node, x: Node) -> Prologue | None:
     """For a call that alone reads x, with PyTorch's axes. The caller must use the operands, or erase them."""
-    if len(x.users) > 1 or not value(x).is_floating_point() or _follows_a_write(call):
+    if len(x.users) > 1 or len(viewed(x).users) > 1 or not value(x).is_floating_point() or _follows_a_write(call):
         return None
     copy, found = _Copy(call, x), None
     try:
