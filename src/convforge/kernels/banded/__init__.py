@@ -46,6 +46,8 @@ def _step_work(tiling: BandTiling) -> cost.Work:
     moved = math.prod(sources) * chunks + 2 * math.prod(results) * (chunks if tiling.is_weight else 1)
     if groups > 1 and vector_axis(tiling.problem.a.tensor) is not None:  # a pixel's channels may fill no sector
         moved *= cdiv(SECTOR_BYTES, 2 * sources[2])
+    if tiling.is_weight and tiling.problem.depth > 1:  # both images are transposed, channel by channel
+        moved += math.prod(sources)
     if chunks > 1 and not (tiling.is_weight or tiling.is_padded):  # each warp reads its bands from L2 again
         moved += 2 * chunks * tiling.run * groups * k * n
     return cost.Work(tensor=chunks * tiling.run * groups * m * k * n, cache=2 * moved)

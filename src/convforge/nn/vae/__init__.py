@@ -68,7 +68,7 @@ class _Forward:
     """An attribute of the block, so that the block keeps its class, and its copies and pickles stay fused."""
 
     def __init__(self, block: nn.Module) -> None:
-        self.block = block
+        self.block, self.defines_forward = block, "forward" in vars(type(block))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         block, kind = self.block, type(self.block)
@@ -77,7 +77,9 @@ class _Forward:
             if not reason and (y := _FORWARDS[kind.__name__](block, *args, **kwargs)) is not NotImplemented:
                 return y
             _say(f"a {kind.__name__}", reason or "it is a variant that convforge does not know")
-        return kind.forward(block, *args, **kwargs)
+        # Diffusers marks `Attention` as opaque to Dynamo, which then cannot follow `kind.forward`.
+        forward = kind.__mro__[0].__dict__["forward"] if self.defines_forward else kind.forward
+        return forward(block, *args, **kwargs)
 
 
 def _other_release() -> str | None:
