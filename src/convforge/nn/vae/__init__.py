@@ -68,7 +68,8 @@ class _Forward:
     """An attribute of the block, so that the block keeps its class, and its copies and pickles stay fused."""
 
     def __init__(self, block: nn.Module) -> None:
-        self.block, self.defines_forward = block, "forward" in vars(type(block))
+        self.block = block
+        self.owner = next(each for each in type(block).mro() if "forward" in vars(each))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         block, kind = self.block, type(self.block)
@@ -78,7 +79,7 @@ class _Forward:
                 return y
             _say(f"a {kind.__name__}", reason or "it is a variant that convforge does not know")
         # Diffusers marks `Attention` as opaque to Dynamo, which then cannot follow `kind.forward`.
-        forward = kind.__mro__[0].__dict__["forward"] if self.defines_forward else kind.forward
+        forward = kind.__mro__[0].__dict__["forward"] if kind is self.owner else kind.forward
         return forward(block, *args, **kwargs)
 
 
