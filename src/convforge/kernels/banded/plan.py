@@ -15,14 +15,14 @@ from ...runtime.device import Device
 from ...runtime.steps import Integer, Launch, map_leaves
 from ..common import arguments, splits
 from ..common.access import View
-from ..common.arguments import CHANNELS
+from ..common.arguments import CHANNELS, GROUPS
 from ..common.staging import copy_into, put_in_place, repeats_input, stage
 from ..common.sums import routed
 from ..common.terms import terms
 from ..family import PlanBuilder, cdiv
 from .segments import BandAxis, Job, Shape, Stream
 from .taps import Filter, banded_taps, write_bands
-from .tiling import GROUPS, VECTOR, BandTiling, Course, vector_axis
+from .tiling import VECTOR, BandTiling, Course, vector_axis
 from .weight import banded_weight
 
 _REGISTERS = 1 << 16  # of a processor

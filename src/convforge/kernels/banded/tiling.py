@@ -10,10 +10,9 @@ from ...problem.strided import Strided
 from ...problem.window import Axis
 from ...runtime.device import Device
 from ..common import splits
-from ..common.arguments import CHANNELS
+from ..common.arguments import CHANNELS, GROUPS
 from ..family import cdiv, next_power_of_2
 
-GROUPS = 0
 VECTOR = 8  # elements of 16 bits
 
 

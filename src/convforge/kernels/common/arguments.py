@@ -18,6 +18,7 @@ from ...runtime.steps import Bits, Integer, Pointer
 from .access import Border, Divisor, Hook, Target, View
 from .emit import TRITON_TYPES, emit
 
+GROUPS = 0  # the outermost axis of every convolution tensor
 CHANNELS = 2  # the inner axis of every convolution tensor whose length is the layer's, not the image's
 
 

@@ -29,9 +29,7 @@ class Sweep:
     shift: int = 0
     phases: int = 1
     reversed: bool = False
-    seamed: bool = (
-        False  # whether the operand's source or prologue changes along it, so that a box is one position long
-    )
+    seamed: bool = False  # the operand's source or prologue changes along it, so a box is one position long
 
     @staticmethod
     def along(axis: Axis, backward: bool, seamed: bool = False) -> "Sweep":

@@ -7,6 +7,7 @@ from ...problem.geometry import Direction
 from ...problem.strided import VECTOR_BYTES
 from ...runtime.device import Device
 from .. import cost
+from ..common.arguments import GROUPS
 from ..family import Offer, PlanBuilder, Refusal, ranked
 from . import plan, stencil
 from .plan import TileConfig
@@ -31,7 +32,7 @@ def _tile(problem: ConvProblem, rows: int, columns: int, vector: int) -> TileCon
 
 def _channels_last(problem: ConvProblem) -> list[tuple[int, int, int]]:
     weight, plane = problem.direction is Direction.BACKWARD_WEIGHT, problem.window[-2:]
-    if problem.a.tensor.strides[plan.GROUPS] != 1:  # a group's channels lie between those of a vector
+    if problem.a.tensor.strides[GROUPS] != 1:  # a group's channels lie between those of a vector
         return [(0, 8, 1)]
     if len(plane) == 2 and math.prod(axis.filter for axis in plane) <= 9:  # the whole plane unrolls
         if weight and len(problem.window) == 2:
@@ -54,7 +55,7 @@ def _channels_first(problem: ConvProblem) -> list[tuple[int, int, int]]:
 
 def _brief(problem: ConvProblem) -> list[tuple[int, int, int]]:
     """Many lanes with little for each, where the usual patch would leave most processors idle."""
-    if len(problem.window) != 2 or problem.a.tensor.strides[plan.GROUPS] != 1 or not plan.is_brief(problem):
+    if len(problem.window) != 2 or problem.a.tensor.strides[GROUPS] != 1 or not plan.is_brief(problem):
         return []
     if problem.direction is Direction.BACKWARD_WEIGHT:
         return [(0, 4, 2) if problem.taps > 9 else (2, 2, 2)]

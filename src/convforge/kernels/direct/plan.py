@@ -16,6 +16,7 @@ from ...runtime.device import Device
 from ...runtime.steps import Integer, Launch, map_leaves
 from ..common import arguments, splits
 from ..common.access import Hook
+from ..common.arguments import GROUPS
 from ..common.emit import TRITON_TYPES
 from ..common.staging import repeats_input, stage
 from ..common.sums import Tiling, add_up, routed
@@ -23,7 +24,6 @@ from ..family import PlanBuilder, cdiv
 from .kernels import Job, direct, direct_taps, direct_weight
 from .stencil import Walk, stencil
 
-GROUPS = 0
 _LANES = 128
 _LEAST_GROUPS = 8  # with fewer, both layouts fill their sectors
 _LIGHT_PRODUCTS = 72  # up to which a lane fits half of those registers

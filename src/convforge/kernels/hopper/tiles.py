@@ -91,7 +91,7 @@ TAP_TILES = (
     ),
 )
 
-# Three warps fall behind a run of taps too, so where a halo would pay, so does a pass before the kernel.
+# None has a halo: the three warps that apply a prologue cannot keep up with its taps, so a separate pass is faster.
 PROLOGUE_TILES = tuple(replace(tile, prologue=True) for tile in TAP_TILES if not tile.halo)
 
 WEIGHT_TILES = (

@@ -60,7 +60,7 @@ class _Copy:
         tensor = value(node)
         if node.target is aten.reshape.default:
             return self.of(node.all_input_nodes[0], depth)
-        if in_memory(node) and (node is not self.root or is_opaque(node)):
+        if in_memory(node) and node is not self.root:
             _require(self.image is None and tensor.dtype == self.like.dtype and _equal(tensor.shape, self.like.shape))
             self.image = node
             return node
@@ -88,7 +88,10 @@ class _Copy:
 
 def find(call: Node, x: Node) -> Prologue | None:
     """For a call that alone reads x, with PyTorch's axes. The caller must use the operands, or erase them."""
-    if len(x.users) > 1 or len(viewed(x).users) > 1 or not value(x).is_floating_point() or _follows_a_write(call):
+    root = viewed(x)
+    if is_opaque(root) or len(x.users) > 1 or len(root.users) > 1:
+        return None
+    if not value(x).is_floating_point() or _follows_a_write(call):
         return None
     copy, found = _Copy(call, x), None
     try:
