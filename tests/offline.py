@@ -164,6 +164,17 @@ def moments():
         print(chosen.kernel)
 
 
+def early_roundings():
+    """Prints each tile whose wgmmas are serialised, where an accumulator's first use is to be rounded alone."""
+    x, w = last(8, 64, 56, 56, dtype=torch.bfloat16), last(64, 64, 3, 3, dtype=torch.bfloat16)
+    plans = [cf.plan(cf.conv, x, w, padding=1, epilogue=lambda y: (y.bfloat16(), y.bfloat16().float().sum((0, 2, 3))))]
+    plans.append(layer("conv", 3, torch.bfloat16, 96, 96, 32, first=True, stride=1))
+    for plan, name in zip(plans, ("hopper_128x64_pingpong_halo", "hopper_128x96_pingpong_halo"), strict=True):
+        ptx = next(each.asm["ptx"] for each in compiled(program(plan, devices.H100, name)) if "gemm" in each.name)
+        if "serialized" in ptxas_log(ptx, 90):
+            print(name)
+
+
 def spilled_bytes(kernel, device):
     if device.backend == "hip":
         return 4 * int(re.search(r"vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])[1])

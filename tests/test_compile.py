@@ -29,6 +29,10 @@ def test_every_hopper_tile_compiles_without_spills_or_serialised_wgmma(call):
     assert int(offline("hopper_tiles", call)) >= 9
 
 
+def test_an_epilogue_that_begins_by_rounding_serialises_no_wgmma():
+    assert offline("early_roundings") == ""
+
+
 def test_hopper_compiles_every_rank_type_and_hook():
     assert int(offline("variety", "H100", "hopper")) >= 12
 

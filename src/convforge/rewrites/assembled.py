@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ..kernels.common import arguments
 from ..kernels.common.access import Hook, Target, await_inputs, read_factor, store, unravel
-from ..kernels.common.arguments import CHANNELS
+from ..kernels.common.arguments import CHANNELS, channels_last, image_order
 from ..kernels.common.emit import TRITON_TYPES
 from ..kernels.common.staging import copy_into
 from ..kernels.cost import PASS_SECONDS, STREAMING, Work, shared_seconds
@@ -27,7 +27,7 @@ from ..problem.strided import VECTOR_BYTES, Strided
 from ..problem.window import Axis
 from ..runtime.device import Device
 from ..runtime.steps import Launch
-from .rewrite import Rewrite, channels_last, pass_seconds
+from .rewrite import Rewrite, pass_seconds
 
 _LANES = 256
 
@@ -45,7 +45,7 @@ def _with_repeats(tensor: Strided, repeats: Sequence[int], is_source: bool) -> S
 @contextmanager
 def _copied(builder: PlanBuilder, problem: ConvProblem) -> Iterator[ConvProblem]:
     a, size = problem.a, problem.dtype.itemsize
-    order = (1, *range(3, len(problem.sizes)), 0, CHANNELS)
+    order = image_order(len(problem.sizes))
     whole = builder.scratch(problem.dtype, a.tensor.sizes, order, VECTOR_BYTES // size if problem.depth >= 8 else 1)
     offset, seam = whole.offset, a.seam or CHANNELS
     for source in a.sources:

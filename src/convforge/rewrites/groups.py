@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ..kernels.common import elementwise
-from ..kernels.common.arguments import CHANNELS
+from ..kernels.common.arguments import CHANNELS, channels_last
 from ..kernels.common.filters import block_diagonal
 from ..kernels.cost import PASS_SECONDS
 from ..kernels.family import PlanBuilder, cdiv
@@ -17,7 +17,7 @@ from ..problem.conv import ConvProblem
 from ..problem.geometry import Direction
 from ..problem.strided import VECTOR_BYTES, Strided
 from ..runtime.device import Device
-from .rewrite import Rewrite, channels_last, finishing, seen_as, sum_type, summing_into
+from .rewrite import Rewrite, finishing, seen_as, sum_type, summing_into
 
 _MAX_WIDTH = 128
 _TAP_TILE, _WEIGHT_TILE = 32, 64  # the narrowest that run well

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ..kernels.common import elementwise
-from ..kernels.common.arguments import CHANNELS
+from ..kernels.common.arguments import CHANNELS, channels_last
 from ..kernels.common.planes import flattened, is_pointwise
 from ..kernels.common.staging import repeated_borders, repeats_input
 from ..kernels.cost import PASS_SECONDS
@@ -23,7 +23,6 @@ from ..problem.strided import VECTOR_BYTES, Strided
 from ..runtime.device import Device
 from .rewrite import (
     Rewrite,
-    channels_last,
     dense_copy,
     finishing,
     in_rows,

@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 
 from ..kernels.common import elementwise
-from ..kernels.common.arguments import CHANNELS
+from ..kernels.common.arguments import CHANNELS, channels_last
 from ..kernels.common.staging import copy_into
 from ..kernels.cost import PASS_SECONDS
 from ..kernels.family import PlanBuilder, Refusal, cdiv
@@ -21,7 +21,7 @@ from ..problem.geometry import Direction
 from ..problem.strided import VECTOR_BYTES, Strided, dense_strides
 from ..problem.window import Axis, Window
 from ..runtime.device import Device
-from .rewrite import Rewrite, channels_last, finishing, pass_seconds, seen_as, sum_type, summing_into
+from .rewrite import Rewrite, finishing, pass_seconds, seen_as, sum_type, summing_into
 
 _LONG_RUN = 8  # elements, from which a pass that moves runs keeps up with memory
 

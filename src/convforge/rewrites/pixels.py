@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from ..kernels.common.arguments import CHANNELS
+from ..kernels.common.arguments import CHANNELS, channels_last
 from ..kernels.common.planes import PIXELS, flattened, is_pointwise
 from ..kernels.common.staging import stage
 from ..kernels.cost import PASS_SECONDS
@@ -21,7 +21,7 @@ from ..problem.strided import VECTOR_BYTES, Strided
 from ..problem.window import Axis
 from ..runtime.device import Device
 from . import groups
-from .rewrite import Rewrite, channels_last, seen_as
+from .rewrite import Rewrite, seen_as
 
 _MAX_WIDTH = 512  # past it, the zeros cost more than a copy with padded rows
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..kernels import cost
-from ..kernels.common.arguments import CHANNELS
+from ..kernels.common.arguments import CHANNELS, channels_last
 from ..kernels.common.staging import copy_into, copying
 from ..kernels.family import PlanBuilder, cdiv
 from ..problem.conv import ConvProblem, Operand
@@ -32,11 +32,6 @@ class Rewrite:
 
 def pass_seconds(moved_bytes: float, device: Device) -> float:
     return cost.shared_seconds(cost.Work(memory=moved_bytes), cost.PERMUTING, device)
-
-
-def channels_last(rank: int) -> tuple[int, ...]:
-    """The order of a tensor's axes, with the groups outermost."""
-    return (0, 1, *range(3, rank), CHANNELS)
 
 
 def lies_dense(tensor: Strided, pitch: int) -> bool:

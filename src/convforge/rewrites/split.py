@@ -9,27 +9,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from ..kernels.common.arguments import CHANNELS
+from ..kernels.common.arguments import CHANNELS, channels_last
+from ..kernels.common.staging import detoured, scattered
 from ..kernels.common.sums import add_up
-from ..kernels.cost import SPLIT_SECONDS
+from ..kernels.cost import PASS_SECONDS, SPLIT_SECONDS
 from ..kernels.family import PlanBuilder, cdiv
 from ..problem.conv import ConvProblem
 from ..problem.expression import ElementwiseProblem
 from ..problem.geometry import Direction
 from ..problem.strided import SECTOR_BYTES, Strided
 from ..runtime.device import Device
-from .rewrite import Rewrite, channels_last, pass_seconds, summing_into
+from .rewrite import Rewrite, pass_seconds, summing_into
 
 # Pixels and columns, for each of which it tries to fill one wave.
 _TILES = ((128, 256), (128, 128), (128, 64), (64, 64))
 _STEP_BYTES = 128
 _LEAST_BYTES = 512  # of a slice's sum
+_FEW_RESULTS = 1 << 16  # that take less time to scatter than one more launch would
 
 
 def _sliced(tensor: Strided, axis: int, count: int) -> Strided:
     sizes, length = [count, *tensor.sizes[1:]], tensor.sizes[axis] // count
     sizes[axis] = length
     return replace(tensor, sizes=tuple(sizes), strides=(length * tensor.strides[axis], *tensor.strides[1:]))
+
+
+def _detours(problem: ConvProblem) -> bool:
+    return any(map(scattered, problem.results)) and math.prod(problem.sizes) > _FEW_RESULTS
 
 
 @contextmanager
@@ -41,7 +47,8 @@ def _around(builder: PlanBuilder, problem: ConvProblem, axis: int, count: int) -
     )
     partial = builder.scratch(problem.accumulator, (count, *problem.sizes[1:]), order)
     yield replace(summing_into(problem, partial), window=window, a=problem.a.mapped(view), b=problem.b.mapped(view))
-    add_up(builder, partial, count, order, ElementwiseProblem(problem.sizes, problem.epilogue, problem.results))
+    with detoured(builder, problem, _detours(problem)) as final:
+        add_up(builder, partial, count, order, ElementwiseProblem(final.sizes, final.epilogue, final.results))
 
 
 def _units(problem: ConvProblem, unit_bytes: int) -> dict[int, int]:
@@ -77,7 +84,7 @@ def rewrites(problem: ConvProblem, device: Device) -> list[Rewrite]:
         Rewrite(
             "{}_split",
             functools.partial(_around, problem=problem, axis=axis, count=count),
-            seconds=SPLIT_SECONDS + count * each,
+            seconds=SPLIT_SECONDS + count * each + _detours(problem) * (PASS_SECONDS + each),
             by_size=True,
         )
         for count, axis in sorted(cuts)

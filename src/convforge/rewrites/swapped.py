@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ..kernels import cost
-from ..kernels.common.arguments import CHANNELS
+from ..kernels.common.arguments import CHANNELS, channels_last
 from ..kernels.common.planes import PIXELS, flattened, is_pointwise
 from ..kernels.common.staging import copy_into
 from ..kernels.family import PlanBuilder, Refusal, cdiv
@@ -19,7 +19,7 @@ from ..problem.geometry import Direction
 from ..problem.strided import SECTOR_BYTES, VECTOR_BYTES
 from ..problem.window import Axis
 from ..runtime.device import Device
-from .rewrite import Rewrite, channels_last, seen_as
+from .rewrite import Rewrite, seen_as
 
 _FEW_ROWS, _MANY_ROWS = 64, 256  # of the shortest tile, and of the tallest
 _LINE_BYTES = 128

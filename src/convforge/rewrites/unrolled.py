@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ..kernels.common import elementwise
-from ..kernels.common.arguments import CHANNELS
+from ..kernels.common.arguments import CHANNELS, channels_last
 from ..kernels.common.staging import repeated_borders
 from ..kernels.cost import PASS_SECONDS
 from ..kernels.family import PlanBuilder, Refusal, cdiv
@@ -22,7 +22,6 @@ from ..problem.window import MAX_LENGTH, Axis
 from ..runtime.device import Device
 from .rewrite import (
     Rewrite,
-    channels_last,
     dense_copy,
     finishing,
     lies_dense,

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+REGISTERS = 1 << 16  # of a processor, on every NVIDIA GPU
+
 
 @dataclass(frozen=True)
 class Device:

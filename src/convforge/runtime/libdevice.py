@@ -14,12 +14,8 @@ from .device import interpreting
 
 _SAME_NAME = ("tan", "sinh", "cosh", "tanh", "expm1", "log1p", "log10", "exp2", "fmod", "trunc", "copysign", "hypot")
 _ARC = ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
-_NUMPY = {name: name for name in (*_SAME_NAME, "sin", "cos", "log", "log2")} | {
-    "pow": "power",
-    "fast_expf": "exp",
-    "fast_dividef": "divide",
-}
-_NUMPY |= {f"a{name}": f"arc{name}" for name in _ARC}
+_NUMPY = {name: name for name in (*_SAME_NAME, "sin", "cos", "log", "log2")}
+_NUMPY |= {f"a{name}": f"arc{name}" for name in _ARC} | {"pow": "power", "fast_expf": "exp", "fast_dividef": "divide"}
 
 
 def _interpreted(function: Callable[..., Any]) -> Callable[..., tl.tensor]:

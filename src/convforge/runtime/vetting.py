@@ -16,14 +16,7 @@ import triton
 from .. import __version__
 
 _TRUSTED = "CONVFORGE_TRUST_TRITON"
-_SELFTEST = (
-    "-m",
-    "convforge",
-    "selftest",
-    "--cases",
-    "300",
-    *(f"--kernel={each}" for each in ("hopper", "banded", "direct")),
-)
+_SELFTEST = "-m convforge selftest --cases 300 --kernel hopper --kernel banded --kernel direct".split()
 _PATIENCE_SECONDS = 600
 _PASSED = "passed\n"
 

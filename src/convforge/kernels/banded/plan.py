@@ -11,11 +11,11 @@ from ...problem.expression import Result
 from ...problem.geometry import Direction
 from ...problem.strided import Strided, memory_order
 from ...problem.window import Axis
-from ...runtime.device import Device
+from ...runtime.device import REGISTERS, Device
 from ...runtime.steps import Integer, Launch, map_leaves
 from ..common import arguments, splits
 from ..common.access import View
-from ..common.arguments import CHANNELS, GROUPS
+from ..common.arguments import CHANNELS, GROUPS, image_order
 from ..common.staging import copy_into, put_in_place, repeats_input, stage
 from ..common.sums import routed
 from ..common.terms import terms
@@ -25,8 +25,6 @@ from .taps import Filter, banded_taps, write_bands
 from .tiling import VECTOR, BandTiling, Course, vector_axis
 from .weight import banded_weight
 
-_REGISTERS = 1 << 16  # of a processor
-
 
 def _view(tensor: Strided, device: Device) -> View:
     """Along an image's axis, alignment changes with its size and would cost compiles."""
@@ -35,19 +33,14 @@ def _view(tensor: Strided, device: Device) -> View:
     return arguments.unaligned(arguments.view(tensor, device, len(tensor.sizes) - 1))
 
 
-def _planar(problem: ConvProblem) -> tuple[int, ...]:
-    return 1, GROUPS, CHANNELS, *range(3, len(problem.sizes))
-
-
 def _plain(builder: PlanBuilder, tiling: BandTiling) -> ConvProblem:
     """Without prologues or repeated padding. A tile of one group needs its images channels-first."""
     problem, lone = tiling.problem, tiling.tile.groups == 1
     a, b = problem.a, problem.b
 
     def copy(operand: Operand, window: Any = ()) -> Operand:
-        if lone or vector_axis(operand.tensor) is None:
-            return stage(builder, operand, _planar(problem), window)
-        return stage(builder, operand, (1, *range(3, len(problem.sizes)), GROUPS, CHANNELS), window)
+        last = not lone and vector_axis(operand.tensor) is not None
+        return stage(builder, operand, image_order(len(problem.sizes), last), window)
 
     def crossed(operand: Operand) -> bool:
         return lone and vector_axis(operand.tensor) is not None
@@ -62,7 +55,7 @@ def _plain(builder: PlanBuilder, tiling: BandTiling) -> ConvProblem:
 def _padded_copy(builder: PlanBuilder, image: Operand, course: Course) -> tuple[Strided, Course]:
     *outer, length = image.tensor.sizes
     room = max(cdiv(course.left + length, VECTOR), 1) * VECTOR
-    copy = builder.scratch(image.tensor.dtype, (*outer, room), (1, GROUPS, CHANNELS, *range(3, len(outer) + 1)))
+    copy = builder.scratch(image.tensor.dtype, (*outer, room), image_order(len(outer) + 1, last=False))
     copy_into(builder, image, copy, {len(outer): Axis(length, room, 1, left=course.left)}, len(outer))
     return copy, replace(course, source=room, left=0)
 
@@ -131,7 +124,7 @@ def _launch(builder: PlanBuilder, tiling: BandTiling, body: Any, job: Job, image
         spread = spread_of(tiling, *images)
     else:
         from .interpreted import banded as kernel
-    registers = min(_REGISTERS // (tiling.tile.resident * 32 * warps) // 8 * 8, 255)
+    registers = min(REGISTERS // (tiling.tile.resident * 32 * warps) // 8 * 8, 255)
     programs = math.prod(count.value for count in job.programs)
     args = (tl.constexpr(body), job, args, tl.constexpr(tiling.shapes), spread)
     builder.steps.append(Launch(tiling.tile.name, kernel, programs, args, {"num_warps": warps, "maxnreg": registers}))
@@ -165,7 +158,7 @@ def build_taps(builder: PlanBuilder, tiling: BandTiling) -> None:
         shared = result.given and any(each.strides == tensor.strides for each in problem.epilogue.operands)
         if result.summed or not (shared or (lone and vector_axis(tensor) is not None)):
             return result
-        order = _planar(problem) if lone else memory_order(tensor.strides)
+        order = image_order(len(problem.sizes), last=False) if lone else memory_order(tensor.strides)
         return Result(builder.scratch(tensor.dtype, problem.sizes, order))
 
     results = [*map(reachable, problem.results)]

@@ -230,6 +230,22 @@ def _fold(target: Target, value: tl.tensor, counted: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _count(target: Target, index: tl.tuple, inside: tl.tuple) -> tl.tensor:
+    """Of the elements in each of a tile's sums. Its two sides are counted apart, which spares a pass over the tile."""
+    count = tl.cast(1, tl.int32)
+    for column in tl.static_range(2):
+        if target.fold_columns if column else target.fold_rows:
+            side = tl.cast(1, tl.int32)
+            for i in tl.static_range(len(index)):
+                if _is_column(index[i].shape) == column:
+                    side = tl.where(inside[i], tl.broadcast(side, index[i])[0], 0)
+            for axis in tl.static_range(len(side.shape) - 1, -1, -1):
+                side = tl.sum(side, axis)
+            count *= side
+    return count
+
+
+@triton.jit
 def store(target: Target, value: tl.tensor, index: tl.tuple, inside: tl.tuple, tile: tl.tuple) -> None:
     """`tile` numbers this tile along each axis; it stands in for the coordinates that are folded."""
     if target.fold_rows or target.fold_columns or target.plane is not None:
@@ -243,7 +259,7 @@ def store(target: Target, value: tl.tensor, index: tl.tuple, inside: tl.tuple, t
         if target.plane is None:
             store_plane(target, total, at, mask)
         else:
-            count = _fold(target, tl.where(True, 1.0, value), counted)
+            count = _count(target, index, inside).to(total.dtype)
             mean = maths.divide(total, tl.maximum(count, 1.0))
             moments = (count, mean, _fold(target, (value - mean) * (value - mean), counted))
             for i in tl.static_range(len(moments)):

@@ -22,6 +22,16 @@ GROUPS = 0  # the outermost axis of every convolution tensor
 CHANNELS = 2  # the inner axis of every convolution tensor whose length is the layer's, not the image's
 
 
+def channels_last(rank: int) -> tuple[int, ...]:
+    """The order of a tensor's axes, with the groups outermost."""
+    return (GROUPS, 1, *range(3, rank), CHANNELS)
+
+
+def image_order(rank: int, last: bool = True) -> tuple[int, ...]:
+    """Of the axes of an image that lies as in PyTorch, outermost first: channels-last, or channels-first."""
+    return (1, *range(3, rank), GROUPS, CHANNELS) if last else (1, GROUPS, CHANNELS, *range(3, rank))
+
+
 def stored_type(dtype: torch.dtype, device: Device) -> torch.dtype:
     """The type that a pointer is given; see `formats`."""
     if dtype == torch.bool or (dtype in dtypes.FP8 and not device.has_fp8):

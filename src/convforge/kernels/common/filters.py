@@ -10,7 +10,6 @@ from ...runtime.steps import Launch
 from ..family import PlanBuilder, cdiv
 from . import arguments
 from .access import Divisor, Hook, Target, await_inputs, divide, read_factor, store, unravel
-from .arguments import CHANNELS
 
 _LANES = 256
 
@@ -41,7 +40,7 @@ def block_diagonal(builder: PlanBuilder, filters: Operand, n: int, width: int, s
     """The filter of `n` merged groups, padded with zeros to whole tiles: TMA is slow to make its own."""
     groups, columns, depth, *window = filters.tensor.sizes
     sizes = (groups // n, cdiv(n * columns, width) * width, cdiv(n * depth, step) * step, *window)
-    order = (0, 1, *range(3, len(sizes)), CHANNELS)
+    order = arguments.channels_last(len(sizes))
     spread = builder.scratch(filters.tensor.dtype, sizes, order)
     args = (
         arguments.factor_hook(filters, builder.device, None),

@@ -47,7 +47,7 @@ def sliced(builder: PlanBuilder, problem: ConvProblem, slices: int) -> Iterator[
     With several slices it only stores sums, and the problem's epilogue runs once they are added.
     """
     epilogue, results, sizes = problem.epilogue, problem.results, problem.sizes
-    order = (0, 1, *range(3, len(sizes)), arguments.CHANNELS)
+    order = arguments.channels_last(len(sizes))
     if slices > 1:
         sizes = (slices * problem.groups, *sizes[1:])
         partial = builder.scratch(problem.accumulator, sizes, order)

@@ -17,7 +17,7 @@ from ...runtime.device import Device
 from .. import cost
 from ..family import Offer, PlanBuilder, Refusal
 from . import elementwise
-from .arguments import CHANNELS
+from .arguments import CHANNELS, channels_last, image_order
 
 _RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -55,13 +55,12 @@ def stage(
 
 def staged(builder: PlanBuilder, problem: ConvProblem, a: bool, b: bool, pitched: bool = True) -> ConvProblem:
     """The problem over channels-last copies of the chosen operands. Only zeros are left to pad with."""
-    spatial = range(3, len(problem.sizes))
-    image_order = (1, *spatial, 0, CHANNELS)
+    order = image_order(rank := len(problem.sizes))
     if a or repeats_input(problem):
         window = tuple(axis.padded() for axis in problem.window)
-        problem = replace(problem, a=stage(builder, problem.a, image_order, problem.window, pitched), window=window)
+        problem = replace(problem, a=stage(builder, problem.a, order, problem.window, pitched), window=window)
     if b:
-        order = image_order if problem.direction is Direction.BACKWARD_WEIGHT else (0, 1, *spatial, CHANNELS)
+        order = order if problem.direction is Direction.BACKWARD_WEIGHT else channels_last(rank)
         problem = replace(problem, b=stage(builder, problem.b, order, pitched=pitched))
     return problem
 
@@ -73,8 +72,7 @@ def scattered(result: Result) -> bool:
 
 def into_scratch(builder: PlanBuilder, problem: ConvProblem, wanted: bool) -> ConvProblem:
     """The problem with channels-last scratch for its scattered results."""
-    spatial, weight = range(3, len(problem.sizes)), problem.direction is Direction.BACKWARD_WEIGHT
-    order = (0, 1, *spatial, CHANNELS) if weight else (1, *spatial, 0, CHANNELS)
+    order = (channels_last if problem.direction is Direction.BACKWARD_WEIGHT else image_order)(len(problem.sizes))
     results = tuple(
         Result(builder.scratch(result.tensor.dtype, problem.sizes, order)) if wanted and scattered(result) else result
         for result in problem.results

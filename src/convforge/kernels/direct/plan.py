@@ -12,7 +12,7 @@ from ...problem.expression import ElementwiseProblem
 from ...problem.geometry import Direction
 from ...problem.strided import LINE_BYTES, SECTOR_BYTES, Strided
 from ...runtime.compiler import gluon_fault
-from ...runtime.device import Device
+from ...runtime.device import REGISTERS, Device
 from ...runtime.steps import Integer, Launch, map_leaves
 from ..common import arguments, splits
 from ..common.access import Hook
@@ -28,7 +28,7 @@ _LANES = 128
 _LEAST_GROUPS = 8  # with fewer, both layouts fill their sectors
 _LIGHT_PRODUCTS = 72  # up to which a lane fits half of those registers
 _BRIEF_FLOPS = 2e7  # up to which latency sets the time, and gathering a filter costs less than one more launch
-_REGISTERS, _RESIDENT_LANES = 1 << 16, 512  # of a processor
+_RESIDENT_LANES = 512  # of a processor
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def _launch(builder: PlanBuilder, tile: TileConfig, body: Any, job: Job, *args: 
     args = (tl.constexpr(body), job, args, tl.constexpr(_LANES), tl.constexpr(tile.vector))
     options = {"num_warps": _LANES // builder.device.warp_size}
     if resident and builder.device.backend == "cuda":
-        options["maxnreg"] = _REGISTERS // resident
+        options["maxnreg"] = REGISTERS // resident
     builder.steps.append(Launch(tile.name, kernel, cdiv(job.lanes.value, _LANES), args, options))
 
 

@@ -243,6 +243,12 @@ def _multiply(
 
 
 @gluon.jit
+def _opaque(sums: gl.tensor) -> gl.tensor:
+    """LLVM would move an epilogue's first rounding up beside the last wait, and ptxas then serialises every wgmma."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [sums], sums.dtype, True, 1)
+
+
+@gluon.jit
 def _slices(value: gl.tensor, width: gl.constexpr) -> gl.tuple:
     """Cut an accumulator into columns of `width`. Each thread keeps its own registers."""
     if value.shape[1] == width:
@@ -268,7 +274,7 @@ def _consume(S: Stages, job: gl.tuple, own: gl.tuple, ring: Ring, turn: gl.tuple
             sums = _multiply(S, job, item, ring, step, steps, [each.index(1 - me) for each in turn], C)
             slices = ()
             for i in gl.static_range(len(sums)):
-                slices += _slices(sums[i], C.slice_width)
+                slices += _slices(_opaque(sums[i]), C.slice_width)
             S.finish(job, item, slices, own[me], lap, C)
         step += steps
     tma.store_wait(0)  # shared memory must outlive the stores that read it

@@ -14,7 +14,6 @@ from ...runtime.device import Device
 from ..common import boxes
 from ..common.arguments import CHANNELS
 from ..common.boxes import Cover, Halo
-from ..common.staging import scattered
 from ..family import cdiv
 from . import cycles, maps, stores
 from .tiles import Slot, TileConfig
@@ -160,8 +159,7 @@ class TapTiling:
             ragged = image_rows * image_tail * _RAGGED_IMAGE_SHARE * (not self.runs_on)
             ragged += filter_rows * penalty * (self.feed is not Feed.PADDED)
         squares = tile.n // 32 if self.feed is Feed.TRANSPOSED else 0
-        # A run's copies share most of their instructions. Scattered results lose that gain to a halo's short lines.
-        filter_copies = (run if any(map(scattered, problem.results)) else (run + 1) / 2) * len(tile.widths)
+        filter_copies = (run + 1) / 2 * len(tile.widths)  # a run's copies share most of their instructions
         copies = (1 + (squares or filter_copies)) * swizzle_rows
         step = cycles.Step(size * run, rows, ragged, copies, run * (problem.dtype in dtypes.FP8), squares)
         if tile.prologue and problem.a.prologue:

@@ -67,9 +67,9 @@ def _single(m: int, *widths: int, size_class: int) -> TileConfig:
 TAP_TILES = (
     _joint(128, 256, size_class=0),
     _joint(256, 128, size_class=0),
-    _joint(256, 128, 32, size_class=0),
-    _joint(256, 64, 32, size_class=0),
-    _joint(128, 128, 64, size_class=0),
+    _joint(256, 128, 32, size_class=5),
+    _joint(256, 64, 32, size_class=5),
+    _joint(128, 128, 64, size_class=5),
     _joint(128, 128, size_class=1),
     _pingpong(128, 128, size_class=1),
     _pingpong(128, 128, 32, size_class=2),

@@ -106,10 +106,15 @@ def _step(problem: ConvProblem, device: Device, tile: TileConfig) -> int:
 
 
 def _worth_staging(problem: ConvProblem, factor: Operand, reads: float, along: tuple[int, ...]) -> bool:
-    """A pass of its own pays when the main kernel would redo a prologue or a scattered read many times."""
+    """A pass of its own pays when the main kernel would redo a prologue or a scattered read many times.
+
+    Backward weight is one long loop, which a scattered read would leave without a pipeline.
+    """
     tensor = factor.tensor
     scattered = tensor.sizes[CHANNELS] >= 8 and not any(tensor.strides[axis] == 1 for axis in along)
     if factor.prologue is not None and products.needs_plain_operands(problem):
+        return True
+    if scattered and problem.direction is Direction.BACKWARD_WEIGHT:
         return True
     return reads > _FEW_READS and (factor.prologue is not None or scattered)
 

@@ -117,10 +117,10 @@ def _sources(x: Node, spec: Spec) -> tuple[list[Node], int]:
     return (list(parts), dim) if joinable and filled and all(map(in_memory, parts)) else ([x], 0)
 
 
-def _take_prologue(fused: Any, spec: Spec, own: int) -> None:
+def _take_prologue(fused: Any, spec: Spec, own: int, watched: set[Node]) -> None:
     """Only where the plan runs it inside the kernel. Inductor makes as good a pass of its own."""
     before, tensors = fused.args, fused.args[1]
-    if (prologue := prologues.find(fused, tensors[0])) is None:
+    if (prologue := prologues.find(fused, tensors[0], watched)) is None:
         return
     text, numbers = spec._replace(prologue=prologue.script).encoded()
     fused.args = (text, [prologue.image, *tensors[1:own], *prologue.operands, *tensors[own:]], numbers)
@@ -142,8 +142,8 @@ def _fold_call(call: Any, rearranging: bool) -> None:
     region = Region(call, first, keeps_strides=not moved)
     if _is_exact(value(first), examples):
         region.grow(result.axes)
-    results = region.results()
-    script, operands = transcribe(first, region.leaves, results, overflow.watched(call.graph))
+    results, watched = region.results(), overflow.watched(call.graph)
+    script, operands = transcribe(first, region.leaves, results, watched)
     if not traces(script, [value(each) for each in (first, *operands)]):  # the region stays Inductor's
         results, operands = {first: None}, []
     for operand in operands:
@@ -169,6 +169,6 @@ def _fold_call(call: Any, rearranging: bool) -> None:
     for old in (*results, first, *extras):
         erase_unused(old)
     if spec.name == "conv" and not (spec.resolved or spec.joined or Options(*spec.options).layouts):
-        _take_prologue(fused, spec, len(tensors))
+        _take_prologue(fused, spec, len(tensors), watched)
     for slot in (*range(result.factors), *range(len(tensors), len(tensors) + len(others))) * rearranging:
         arranging.write_channels_last(fused.args[1][slot])

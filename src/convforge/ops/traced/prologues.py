@@ -1,14 +1,13 @@
 """Find the element-wise nodes before a call that its prologue can take over."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true, sym_eq
 
 from ...fusion.script import SerializedFusion
-from . import overflow
 from .nodes import aten, in_memory, insert, is_opaque, value, viewed, writes
 from .transcript import is_element_wise, traces, transcribe
 
@@ -37,8 +36,8 @@ def _equal(a: Any, b: Any) -> bool:
 class _Copy:
     """x, written again without reshapes: from one image in memory, and operands that are alike at every pixel."""
 
-    def __init__(self, call: Node, x: Node) -> None:
-        self.call, self.like, self.watched = call, value(x), overflow.watched(call.graph)
+    def __init__(self, call: Node, x: Node, watched: Collection[Node]) -> None:
+        self.call, self.like, self.watched = call, value(x), watched
         self.root = viewed(x)  # which would be stored only for the call
         self.image: Node | None = None
         self.leaves: set[Node] = set()
@@ -86,14 +85,14 @@ class _Copy:
         return node
 
 
-def find(call: Node, x: Node) -> Prologue | None:
+def find(call: Node, x: Node, watched: Collection[Node]) -> Prologue | None:
     """For a call that alone reads x, with PyTorch's axes. The caller must use the operands, or erase them."""
     root = viewed(x)
     if is_opaque(root) or len(x.users) > 1 or len(root.users) > 1:
         return None
     if not value(x).is_floating_point() or _follows_a_write(call):
         return None
-    copy, found = _Copy(call, x), None
+    copy, found = _Copy(call, x, watched), None
     try:
         result = copy.of(x)
         if copy.image is not None and result is not copy.image:

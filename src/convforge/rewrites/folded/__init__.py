@@ -14,6 +14,7 @@ import triton.language as tl
 
 from ...kernels import cost
 from ...kernels.common import arguments
+from ...kernels.common.arguments import channels_last
 from ...kernels.common.staging import repeats_input
 from ...kernels.common.sums import routed
 from ...kernels.common.terms import terms
@@ -25,7 +26,7 @@ from ...problem.strided import VECTOR_BYTES, memory_order
 from ...problem.window import Axis
 from ...runtime.device import Device
 from ...runtime.steps import Integer, Launch
-from ..rewrite import Rewrite, channels_last, in_rows, lies_in_rows, pass_seconds, rows, sum_type, summing_into
+from ..rewrite import Rewrite, in_rows, lies_in_rows, pass_seconds, rows, sum_type, summing_into
 from .kernels import Fold, fold_filter, unfold
 
 _WIDTH = 32  # of the narrowest tile
