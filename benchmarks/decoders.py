@@ -5,6 +5,7 @@ run with an empty TRITON_CACHE_DIR to see a new user's wait.
 """
 
 import copy
+import functools
 import statistics
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
@@ -71,7 +72,10 @@ def _compare(name: str, ways: list[str], shrink: int) -> None:
         exact = coder.run(copy.deepcopy(vae).float(), x.float())
     for way in ways:
         WAYS[way](twin := copy.deepcopy(vae), coder.half)
-        print(f"{name:14} {way:9} {_figures(lambda twin=twin: coder.run(twin, x), exact)}", flush=True)
+        print(f"{name:14} {way:9} {_figures(functools.partial(coder.run, twin, x), exact)}", flush=True)
+        if way == "fuse_vae":
+            smaller = x[..., : x.shape[-2] * 3 // 4, : x.shape[-1] * 3 // 4].contiguous()
+            print(f"{'':24} a new size: first call {elapsed(functools.partial(coder.run, twin, smaller)):.1f} s")
 
 
 def main(
