@@ -155,7 +155,7 @@ def test_strides_are_kept_where_the_graph_reads_them(sliced, fastest):
 @pytest.mark.parametrize("training", [False, True])
 def test_one_graph_serves_every_size_and_infers_channels_last(training, cpu, monkeypatch):
     def fn(x, w):
-        y = F.conv2d(F.conv2d(F.conv2d(x.tanh(), w).relu(), w).softmax(1), w)
+        y = F.conv2d(F.conv2d(F.conv2d(x.flip(2), w).relu(), w).softmax(1), w)
         return y, y[:, 1:], y.flatten(1)
 
     seen, launch = [], Call.launch
