@@ -192,6 +192,7 @@ def _compile(source: ASTSource, launch: Launch, device: Device) -> CompiledKerne
     with mends.whole_tuples(), _uncollected(), _instructions_of(device), triton.knobs.compilation.scope():
         # Line numbers cost a tenth of a compile, and only profilers read them.
         triton.knobs.compilation.disable_line_info = os.environ.get("TRITON_DISABLE_LINE_INFO") != "0"
+        triton.knobs.compilation.store_binary_only = False  # the launcher reads the PTX
         return triton.compile(source, target, options)
 
 
