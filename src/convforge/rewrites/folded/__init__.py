@@ -27,7 +27,7 @@ from ...problem.window import Axis
 from ...runtime.device import Device
 from ...runtime.steps import Integer, Launch
 from ..rewrite import Rewrite, in_rows, lies_in_rows, pass_seconds, rows, sum_type, summing_into
-from .kernels import Fold, fold_filter, unfold
+from .kernels import Fold, Walk, fold_filter, unfold
 
 _WIDTH = 32  # of the narrowest tile
 _MAX_COLUMNS = 8
@@ -35,6 +35,7 @@ _MAX_STRIDE = 8
 _MAX_FOLDED = 4096  # channels, which only the phases of a long stride come near
 _ROW_BYTES = 128  # that TMA moves at a time
 _LANES = 1024
+_LINES = 8
 
 
 def _block(problem: ConvProblem) -> list[int]:
@@ -109,21 +110,27 @@ def _before(builder: PlanBuilder, problem: ConvProblem) -> ConvProblem:
 
 
 def _after(builder: PlanBuilder, problem: ConvProblem, layer: ConvProblem) -> None:
-    device, size = builder.device, math.prod(problem.sizes)
-    order, wide = memory_order(problem.written[0].strides), size > 2**30
+    device, lines = builder.device, _LINES if len(problem.window) > 1 else 1
+    counts = (*problem.sizes[:-2], cdiv(problem.sizes[-2], lines), problem.sizes[-1])
+    order, lanes = memory_order(problem.written[0].strides), math.prod(counts)
+    walk = Walk(
+        Integer(lanes, wide=lanes > 2**30),
+        tuple(arguments.divisor(counts[axis], lanes > 2**30) for axis in order),
+        tuple(tl.constexpr(order.index(axis)) for axis in range(len(order))),
+        problem.sizes[-2],
+        tl.constexpr(lines),
+    )
     with routed(builder, problem.sizes, problem.results, vector_axis=None) as targets:
         args = (
             arguments.view(layer.written[0], device, None),
             terms(problem, device) if problem.dtype.is_floating_point else None,
             arguments.epilogue_hook(problem.epilogue, device, None),
             targets,
-            Integer(size, wide=wide),
-            tuple(arguments.divisor(problem.sizes[axis], wide) for axis in order),
-            tuple(tl.constexpr(order.index(axis)) for axis in range(len(order))),
+            walk,
             tuple(map(tl.constexpr, _block(problem))),
-            *map(tl.constexpr, (problem.columns, _LANES, device.overlaps_launches)),
+            *map(tl.constexpr, (problem.columns, _LANES // lines, device.overlaps_launches)),
         )
-        builder.steps.append(Launch("repack", unfold, cdiv(size, _LANES), args, {"num_warps": 4}))
+        builder.steps.append(Launch("repack", unfold, cdiv(lanes, _LANES // lines), args, {"num_warps": 4}))
 
 
 @contextmanager

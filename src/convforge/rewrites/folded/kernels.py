@@ -60,12 +60,25 @@ def fold_filter(
     store(target, value, (zero, digits[0], digits[-1]) + digits[1:-1], [lane < size for _ in index], None)
 
 
+class Walk(NamedTuple):
+    """Lanes take the results in the order of their memory. Each takes several lines, which share its divisions."""
+
+    lanes: Any  # in all
+    counts: Any  # divisors, by which a lane's number unravels
+    digit_of: Any  # constants: the digit of each axis
+    height: Any  # of the last axis but one, which numbers the lines
+    lines: tl.constexpr
+
+
 @triton.jit
-def _results(first: tl.tensor, size: tl.tensor, sizes: tl.tuple, digit_of: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
-    """The `index` and `inside` of so many results, in the order of their memory."""
-    lane = first + tl.arange(0, COUNT)[:, None]
-    digits = unravel(tl.minimum(lane, size - 1), sizes)
-    return [digits[position].to(tl.int32) for position in digit_of], [lane < size for _ in digits]
+def _results(walk: Walk, first: tl.tensor, line: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
+    """Their `index` and `inside`."""
+    lane = first + tl.arange(0, LANES)[:, None]
+    digits = unravel(tl.minimum(lane, walk.lanes - 1), walk.counts)
+    index = [digits[position].to(tl.int32) for position in walk.digit_of]
+    live, at = lane < walk.lanes, index[-2] * walk.lines + line
+    inside = [live for _ in index]
+    return index[:-2] + [at, index[-1]], inside[:-2] + [live & (at < walk.height), live]
 
 
 @triton.jit
@@ -74,25 +87,24 @@ def unfold(
     exact: Terms,
     epilogue: Hook,
     targets: tl.tuple,
-    size: tl.tensor,
-    sizes: tl.tuple,
-    digit_of: tl.tuple,
+    walk: Walk,
     BLOCK: tl.tuple,
     COLUMNS: tl.constexpr,
     LANES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
-    first = (tl.program_id(0).to(tl.int64) if sizes[0].magic is None else tl.program_id(0)) * LANES
-    index, inside = _results(first, size, sizes, digit_of, LANES)
+    first = (tl.program_id(0).to(tl.int64) if walk.counts[0].magic is None else tl.program_id(0)) * LANES
+    index, inside = _results(walk, first, tl.arange(0, walk.lines)[None, :], LANES)
     place, block = tl.cast(0, tl.uint32), ()
     for i in tl.static_range(len(BLOCK)):
         at = index[3 + i].to(tl.uint32)
         place, block = place * BLOCK[i] + at % BLOCK[i], block + ((at // BLOCK[i]).to(tl.int32),)
     total = load(sums, (index[0], index[1], place.to(tl.int32) * COLUMNS + index[2]) + block, inside)
     if exact is not None and is_spoilt(total.to(tl.float32)):
-        for start in range(0, LANES, 128):  # a few at a time, or this rare path would set the count of registers
-            few, live = _results(first + start, size, sizes, digit_of, 128)
+        for part in range(LANES // 128 * walk.lines):  # a few at a time, or this rare path would set the registers
+            number = tl.cast(part, tl.int32)
+            few, live = _results(walk, first + number // walk.lines * 128, number % walk.lines, 128)
             finish(epilogue, targets, (add_terms(exact, tl.zeros([128, 1], tl.float32), few, live),), few, live, few)
     else:
         finish(epilogue, targets, (total,), index, inside, index)
