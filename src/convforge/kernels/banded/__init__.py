@@ -32,7 +32,7 @@ def _tiles(problem: ConvProblem) -> list[TileConfig]:
         return [_GROUPED[width]]
     if signal:
         usual = TileConfig(16, 16, 16, 16, 4, 4, 2) if last else TileConfig(4, 32, 16, 16, 4, 4, 3)
-        lone = TileConfig(1, 32, 32, 32, 1, 4, 8) if weight else TileConfig(1, 64, 32, 32, 4, 8, 2)
+        lone = TileConfig(1, 16, 32, 32, 1, 4, 8) if weight else TileConfig(1, 64, 32, 32, 4, 8, 2)
         return [usual, lone]
     usual = TileConfig(16, 16, 16, 8, 4 if weight else 8, 7, 2) if last else TileConfig(8, 16, 16, 8, 4, 7, 3)
     lone = TileConfig(1, 16, 32, 16, 1, 8, 8) if weight else TileConfig(1, 64, 32, 16, 4, 16, 2)

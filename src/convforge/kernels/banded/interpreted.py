@@ -37,5 +37,5 @@ def _unchanged(value: tl.tensor, like: tl.tensor = None) -> tl.tensor:
 def banded(BODY: tl.constexpr, job: Job, args: tl.tuple, SHAPES: tl.constexpr, _: tl.constexpr) -> None:
     sources, results, left, right, sums, filters = (tl.zeros(shape, tl.float32) for shape in SHAPES)
     blanks, same = (sources, results, left, right, sums, filters), _unchanged
-    tools = (_grid, same, _multiply, 1, None, None, _send, _receive, None, same, same, same)
+    tools = (_grid, same, _multiply, 1, None, None, _send, _receive, None, None, same, same, same)
     BODY(job, Tools(*blanks, *tools), *args)

@@ -6,8 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from ...runtime.gluon import copy_async, reshaped
+from ...runtime.gluon import copy_async
 from ..common.access import View, address, load
+from . import runs
 from .layouts import Spread
 from .segments import Job, Tools, by_segment
 
@@ -99,13 +100,6 @@ def _receive(
 
 
 @gluon.jit
-def _band(ring: gl.shared_memory_descriptor, turn: gl.tensor, NUMBER: gl.constexpr, like: gl.tensor) -> gl.tensor:
-    bands = reshaped(ring, [ring.shape[0] * ring.shape[1], 1, ring.shape[2], ring.shape[3]], ring.layout)
-    slot = (turn.to(gl.uint32) % ring.shape[0]).to(gl.int32)
-    return bands.index(slot * ring.shape[1] + NUMBER).load(like.type.layout)
-
-
-@gluon.jit
 def _settle(ring: gl.shared_memory_descriptor) -> None:
     if ring is not None:
         async_copy.wait_group(0)
@@ -132,8 +126,11 @@ def banded(BODY: gl.constexpr, job: Job, args: gl.tuple, SHAPES: gl.constexpr, s
     sums, filters = gl.full(SHAPES[4], 0, gl.float32, spread.sums), gl.full(SHAPES[5], 0, job.a.dtype, spread.filters)
     multiply: gl.constexpr = _multiply_shuffled if spread.shuffled else _multiply
     first = None if spread.rings[0] is None else _ring(sources, spread.ahead + 1, spread.rings[0])
-    other = results if spread.transposed else filters
-    second = None if spread.rings[1] is None else _ring(other, spread.ahead + 1, spread.rings[1])
+    if spread.run is not None:
+        second = gl.allocate_shared_memory(job.a.dtype, spread.run, gl.NVMMASharedLayout(64, 16, 2))
+    else:
+        second = None if spread.rings[1] is None else _ring(results, spread.ahead + 1, spread.rings[1])
+    multiply_run: gl.constexpr = runs.multiply_all if spread.wgmma else runs.multiply_each
     BODY(
         job,
         Tools(
@@ -142,7 +139,7 @@ def banded(BODY: gl.constexpr, job: Job, args: gl.tuple, SHAPES: gl.constexpr, s
             spread.ahead,
             first,
             second,
-            *(_send, _receive, _band, _settle, _pack, _unpack),
+            *(_send, _receive, runs.send, multiply_run, _settle, _pack, _unpack),
         ),
         *args,
     )

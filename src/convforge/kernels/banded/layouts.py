@@ -10,6 +10,8 @@ from ...runtime.steps import map_leaves
 from ..common.arguments import CHANNELS
 from .tiling import VECTOR, BandTiling, vector_axis
 
+_RUN_SLOTS = 4
+
 Bases: TypeAlias = list[list[int]]  # for each bit of a number, the step that it makes along three axes
 
 
@@ -23,6 +25,8 @@ class Spread(NamedTuple):
     sums: Any
     filters: Any
     rings: Any  # the layouts of their slots, or None
+    run: Any  # the shape of the ring of bands, or None
+    wgmma: Any
     ahead: Any
     transposed: Any  # whether the sum runs over the segments
     shuffled: Any  # whether the terms are summed in the order that makes a thread's share one vector
@@ -81,12 +85,6 @@ def _padded(shape: tuple[int, ...], warps: int) -> _Tile:
     return _Tile(vector, pair + segments, lanes, across)
 
 
-def _bands(shape: tuple[int, ...], warps: int) -> _Tile:
-    numbers, rows, columns = _bits(shape)
-    vector, lanes, across = (_take(count, rows, columns, numbers) for count in (VECTOR, 32, warps))
-    return _Tile(vector, rows + columns + numbers, lanes, across)
-
-
 def _taps(shape: tuple[int, ...], warps: int) -> _Tile:
     """A thread has all the terms of a tap."""
     pairs, taps, terms = _bits(shape)
@@ -106,8 +104,7 @@ def spread_of(tiling: BandTiling, sources: Strided, results: Strided) -> Spread:
     tiles = (first, tile(results, shapes[1], 0 if weight else None))
     queued = tiling.is_queued
     rings: list[Any] = [each.in_ring() if each and queued else None for each in (first, tiles[1] if weight else None)]
-    if tiling.is_padded and math.prod(tiling.chunks) > 1:
-        rings[1] = gl.SwizzledSharedLayout(1, 1, 1, [1, 2, 0])  # as they lie in memory
+    run, window, block = shapes[5]
     sums = gl.NVMMADistributedLayout([2, 0], [1, warps, 1] if tiling.tile.groups == 1 else [warps, 1, 1], [1, 16, 8])
     plain = Spread(
         sources=first and first.over_threads(shapes[0]),
@@ -115,8 +112,10 @@ def spread_of(tiling: BandTiling, sources: Strided, results: Strided) -> Spread:
         left=gl.DotOperandLayout(0, sums, 2),
         right=gl.DotOperandLayout(1, sums, 2),
         sums=sums,
-        filters=(_taps if weight else _bands)(shapes[5], warps).over_threads(shapes[5]),
+        filters=_taps(shapes[5], warps).over_threads(shapes[5]),
         rings=tuple(rings),
+        run=gl.constexpr((_RUN_SLOTS, run * block, window)) if tiling.queues_bands else None,
+        wgmma=tiling.device.hopper,
         ahead=tiling.tile.ahead if queued else 1,
         transposed=weight,
         shuffled=tiling.is_padded,

@@ -86,7 +86,8 @@ class Tools(NamedTuple):
     other_ring: Any  # for dy, or the bands
     send: Any  # (ring, turn, view, index, inside) -> what must be held meanwhile
     receive: Any  # (ring, turn, held, like, how many later ones may be on their way)
-    band: Any  # (ring, turn, number, like): one of the run that has come
+    send_run: Any  # (slot, bands, first, rows), and
+    multiply_run: Any  # (left, slot, sums, fresh): see `runs`
     settle: Any  # (ring): wait for all
     # Between the turns of a loop, each 16-bit value of an operand would take a register of its own.
     pack: Any  # (right)

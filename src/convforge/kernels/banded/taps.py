@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ..common.access import Divisor, Hook, await_inputs, divide, finish, load, put, unravel
+from ..common.products import shuffled
 from ..common.terms import Terms, add_terms, is_spoilt
 from . import segments
 from .segments import Job, Tools
@@ -41,7 +42,7 @@ def _band(
 
 
 @triton.jit
-def write_bands(job: Job, filters: Filter) -> None:
+def write_bands(job: Job, filters: Filter, SHUFFLED: tl.constexpr) -> None:
     await_inputs(job.overlap)
     number = tl.program_id(0)
     groups = tl.arange(0, job.shape.groups)[:, None, None]
@@ -50,25 +51,35 @@ def write_bands(job: Job, filters: Filter) -> None:
     lane, chunk = divide(number, filters.chunks)
     taps = segments.first_taps(job, chunk)
     for i in tl.static_range(job.stream.run):
-        band = _band(job, grid, lane, taps, i, filters.reversed)
+        band = _band(job, (groups, shuffled(rows) if SHUFFLED else rows, grid[2]), lane, taps, i, filters.reversed)
         put(filters.bands, band, (number * job.stream.run + i,) + grid, (True, True, True, True))
 
 
 @triton.jit
+def _slot_of_run(T: Tools, filters: Filter, turn: tl.tensor, rows: tl.tuple) -> tl.tuple:
+    """Its number, and whether this turn fills it. Chunks that all fit the ring stay there."""
+    slots: tl.constexpr = T.other_ring.shape[0]
+    row, chunk = divide(turn, filters.chunks)
+    stays = filters.chunks.value <= slots
+    return tl.where(stays, chunk, turn & (slots - 1)), (row == rows[0]) | ~stays
+
+
+@triton.jit
 def _send(
-    job: Job, T: Tools, filters: Filter, lane: tl.tensor, tile: tl.tensor, turn: tl.tensor, end: tl.tensor
+    job: Job, T: Tools, filters: Filter, lane: tl.tensor, tile: tl.tensor, turn: tl.tensor, rows: tl.tuple
 ) -> tl.tensor:
-    """Turns count through the chunks, and then the rows. There is nothing to read from the row `end` on."""
+    """Turns count through the chunks, and then the rows. `rows` has the first of those, and their end."""
     row, chunk = turn, tl.cast(0, tl.int32)
     if filters.bands is not None:
         row, chunk = divide(turn, filters.chunks)
     if T.other_ring is not None:
-        number, rows, columns = T.grid(T.filters)
-        run = ((lane * filters.chunks.value + chunk) * job.stream.run + number, tl.cast(0, tl.int32), rows, columns)
-        T.send(T.other_ring, turn, filters.bands, run, (number < job.stream.run, True, True, True))
+        slot, fresh = _slot_of_run(T, filters, turn, rows)
+        if fresh:
+            first = (lane * filters.chunks.value + chunk) * job.stream.run
+            T.send_run(T.other_ring.index(slot), filters.bands, first, job.stream.run * job.shape.block)
     bounds, taps = [(0, axis.source) for axis in job.axes], segments.first_taps(job, chunk)
     index, inside = segments.windows(job, T, lane, tile, row, taps, bounds, filters.reach)
-    return T.send(T.ring, turn, job.a, index, (inside[0], inside[1] & (row < end)) + inside[2:])
+    return T.send(T.ring, turn, job.a, index, (inside[0], inside[1] & (row < rows[1])) + inside[2:])
 
 
 @triton.jit
@@ -79,24 +90,25 @@ def _take_turn(
     lane: tl.tensor,
     tile: tl.tensor,
     turn: tl.tensor,
-    end: tl.tensor,
+    rows: tl.tuple,
     held: tl.tensor,
     bands: tl.tuple,
     sums: tl.tuple,
 ) -> tl.tuple:
-    copies: tl.constexpr = 1 if T.other_ring is None else 2  # of one turn
-    sources, grown = T.receive(T.ring, turn, held, T.sources, (T.ahead - 1) * copies), ()
-    held = _send(job, T, filters, lane, tile, turn + T.ahead, end)
+    sources, grown = T.receive(T.ring, turn, held, T.sources, T.ahead - 1), ()
+    held = _send(job, T, filters, lane, tile, turn + T.ahead, rows)
     left = T.convert(segments.by_group(sources, job.shape.groups), T.left)
-    for i in tl.static_range(len(sums) - 1, -1, -1):  # each may take the registers that the last has left
-        if filters.bands is None:
-            band = bands[i]
-        elif T.other_ring is not None:
-            band = T.band(T.other_ring, turn, i, T.right)
-        else:
-            number = (lane * filters.chunks.value + divide(turn, filters.chunks)[1]) * len(sums) + i
-            band = load(filters.bands, (number,) + T.grid(T.right), (True, True, True, True))
-        grown = (T.multiply(left, band, sums[i]),) + grown
+    if T.other_ring is not None:
+        slot, fresh = _slot_of_run(T, filters, turn, rows)
+        grown = T.multiply_run(left, T.other_ring.index(slot), sums, fresh)
+    else:
+        for i in tl.static_range(len(sums) - 1, -1, -1):  # each may take the registers that the last has left
+            if filters.bands is None:
+                band = bands[i]
+            else:
+                number = (lane * filters.chunks.value + divide(turn, filters.chunks)[1]) * len(sums) + i
+                band = load(filters.bands, (number,) + T.grid(T.right), (True, True, True, True))
+            grown = (T.multiply(left, band, sums[i]),) + grown
     return held, grown
 
 
@@ -137,16 +149,16 @@ def banded_taps(job: Job, T: Tools, filters: Filter, epilogue: Hook, targets: tl
     first_tile, end_tile = segments.tiles_of(job, part)
     for tile in range(first_tile, end_tile):
         first, end = segments.steps_of(job, part, tile)
-        start, sums = tl.maximum(first, job.stream.rows[0]), ()
+        rows, sums = (tl.maximum(first, job.stream.rows[0]), end + run - 1), ()
         for _number in tl.static_range(run):
             sums += (T.sums,)
         for early in tl.static_range(T.ahead):
-            held = _send(job, T, filters, lane, tile, start * chunks + early, end + run - 1)
-        for row in range(start, end + run - 1):
+            held = _send(job, T, filters, lane, tile, rows[0] * chunks + early, rows)
+        for row in range(rows[0], rows[1]):
             sums = (T.sums,) + sums[: run - 1]
             for chunk in range(chunks):
                 turn = tl.cast(row * chunks + chunk, tl.int32)
-                held, sums = _take_turn(job, T, filters, lane, tile, turn, end + run - 1, held, bands, sums)
+                held, sums = _take_turn(job, T, filters, lane, tile, turn, rows, held, bands, sums)
             if row - (run - 1) >= first:
                 probe += _in_pairs(sums[run - 1]) * 0.0
                 index, inside = segments.place(job, T, lane, tile, row - (run - 1))

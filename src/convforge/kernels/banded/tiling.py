@@ -133,6 +133,11 @@ class BandTiling:
         return self.is_padded if self.tile.groups == 1 else all(_in_words(image.tensor) for image in images)
 
     @property
+    def queues_bands(self) -> bool:
+        """Whether they do too, as a run."""
+        return self.is_padded and math.prod(self.chunks) > 1 and self.device.is_gpu
+
+    @property
     def advance(self) -> int:
         course = self.courses[self.axis]
         return self.tile.block if self.is_signal else course.dilation // math.gcd(course.dilation, course.stride)

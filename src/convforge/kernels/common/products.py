@@ -52,3 +52,9 @@ def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, FACTORS: tl.constexpr
     else:
         total = tl.dot(a, b, total, input_precision="tf32" if FACTORS == "tf32" else "ieee", out_dtype=total.dtype)
     return total
+
+
+@triton.jit
+def shuffled(column: tl.tensor) -> tl.tensor:
+    """Where `fragments.shuffle` moves it."""
+    return column & ~30 | (column & 6) << 2 | (column & 24) >> 2
