@@ -16,7 +16,7 @@ import triton
 from .. import __version__
 
 _TRUSTED = "CONVFORGE_TRUST_TRITON"
-_SELFTEST = "-m convforge selftest --cases 300 --kernel hopper --kernel banded --kernel direct".split()
+_SELFTEST = "-m convforge selftest --cases 300 --kernel hopper --kernel banded --kernel direct --kernel _wgmma".split()
 _PATIENCE_SECONDS = 600
 _PASSED = "passed\n"
 

@@ -13,7 +13,7 @@ from ..planning.program import Program, program_for
 from ..problem import Problem, dtypes
 from ..runtime.device import Device
 from . import convolutions, norms, pools, tensors
-from .convolutions import long_stride, long_window, one_tap, patches, plain_window, wide_window
+from .convolutions import long_stride, long_window, one_tap, patches, plain_window, stem, wide_window
 from .fusions import FUSIONS, affine, converted, residual, statistics
 from .samples import ARRANGEMENTS, TYPES, Dice, Sample
 
@@ -126,6 +126,8 @@ _SOURCES: tuple[tuple[str, Draw], ...] = (
     *[("banded", _half(_convolution, channels=(1,), groups=(3, 16, 20, 40), window=wide_window))] * 2,
     ("banded", _half(_convolution, channels=(4,), groups=(3, 16, 24))),
     ("_prologue", _half(_with_prologue, channels=WIDE, groups=(1,), arrangement="last")),
+    ("banded_1x", _half(_convolution, channels=(1,), groups=(1, 3), window=wide_window)),
+    ("_wgmma", _half(_convolution, channels=(1, 3, 4, 24, 64, 136), groups=(1, 1, 2), window=stem)),
 )
 
 
@@ -174,7 +176,7 @@ def _binaries(program: Program) -> set[Hashable]:
 def kind_of(seed: int, number: int, device: Device) -> Kind:
     """Where the device has no such candidate, another stands in."""
     wanted, draw = _SOURCES[number % len(_SOURCES)]
-    if wanted in ("hopper", "_halo", "_prologue") and not device.hopper:
+    if wanted in ("hopper", "_halo", "_prologue", "_wgmma") and not device.hopper:
         wanted, draw = "portable", _NARROW if device.backend == "interpreter" else draw
     for attempt in range(1 if device.backend == "cpu" else 80):
         kind = Kind(f"{seed} {number} {attempt}", draw, (seed + number + attempt // 20) % 4, device)

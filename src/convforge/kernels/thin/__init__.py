@@ -1,62 +1,31 @@
-"""The thin family, in plain Triton: layers with a few channels on the summed side, such as a network's first."""
+"""The thin family: layers with a few channels on the summed side, such as a network's first."""
 
 import triton.language as tl
 
-from ...problem.conv import ConvProblem, Operand
+from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
 from ...runtime.device import Device
 from ...runtime.steps import Launch, map_leaves
-from .. import cost
 from ..common import arguments, boxes, products, splits
-from ..common.access import Hook
 from ..common.arguments import CHANNELS
 from ..common.staging import repeats_input, stage, staged
 from ..common.sums import routed
 from ..family import Offer, PlanBuilder, Refusal, cdiv, next_power_of_2, ranked
-from .kernels import Fold, thin_taps, thin_weight
+from . import wgmma_plan
+from .gather import Gradient
+from .kernels import thin_taps, thin_weight
+from .sides import MAX_DEPTH, fold_of, gathered, rate_of, swapped, sweeps_of, thin_first, wide_image, width_of
 
-_MAX_DEPTH = 7
 _MAX_TERMS = 512
 _MAX_ACCUMULATORS = 64 * 160  # in backward weight, where one program holds every term
 _STEP = 32  # terms
 _MAX_UNROLL = 6
-# Where groups lie side by side, no two pixels share a sector. That costs more than this, but it slows the portable
-# kernel as well, whose estimate leaves it out.
-_INTERLEAVED = 1.5
+# Backward weight reads a channels-first wide image an element at a time: in tiles of up to 64 channels, and of 128.
+_SCATTERED = (3, 7)
 # Elements of 32 bits take twice the registers, and TF32 is rounded in them: with few terms, and with many.
 _WIDE_TYPE = (2, 3)
 # Backward weight with many terms and too few rows for wgmma runs out of registers: more so if it gathers both sides.
 _SPILLS = (3, 6)
-
-
-def _swapped(problem: ConvProblem) -> bool:
-    """Whether dy is the thin operand of backward weight."""
-    return problem.direction is Direction.BACKWARD_WEIGHT and problem.sizes[1] < problem.depth
-
-
-def _fold(problem: ConvProblem) -> Fold:
-    depth = problem.sizes[1] if _swapped(problem) else problem.depth
-    taps, dilations = zip(*((axis.filter, axis.dilation) for axis in problem.window), strict=True)
-    return Fold(taps, dilations, depth, depth * problem.taps)
-
-
-def _width(problem: ConvProblem) -> int:
-    """Channels on the wide side."""
-    return problem.sizes[1 if problem.direction is Direction.BACKWARD_WEIGHT and not _swapped(problem) else CHANNELS]
-
-
-def _cover(problem: ConvProblem, pixels: int) -> boxes.Cover:
-    backward = problem.direction is Direction.BACKWARD_DATA or _swapped(problem)
-    return boxes.row_cover(boxes.sweeps(problem, backward), pixels)
-
-
-def _gathered(operand: Operand, device: Device) -> Hook:
-    """The strides within a pixel, and to the next, are compiled in: a row of taps then shares one address."""
-    hook = arguments.factor_hook(operand, device, None)
-    view, *extras = hook.operands
-    near = [axis for axis in (CHANNELS, len(view.strides) - 1) if operand.tensor.strides[axis] <= _MAX_DEPTH + 1]
-    strides = tuple(tl.constexpr(s.value) if axis in near else s for axis, s in enumerate(view.strides))
-    return hook._replace(operands=(view._replace(strides=strides), *extras))
 
 
 def _launch(
@@ -70,13 +39,14 @@ def _launch(
 
 def _build_taps(builder: PlanBuilder, problem: ConvProblem, name: str, tile: tuple[int, int]) -> None:
     pixels, width = tile
-    device, fold, last = builder.device, _fold(problem), len(problem.sizes) - 1
+    device, fold, last = builder.device, fold_of(problem), len(problem.sizes) - 1
     problem = staged(builder, problem, problem.a.prologue is not None, False, pitched=False)
     filters = stage(builder, problem.b, (0, *range(3, last + 1), CHANNELS, 1), pitched=True)
-    cover, columns, steps = _cover(problem, pixels), cdiv(problem.columns, width), cdiv(fold.terms, _STEP)
+    cover = boxes.row_cover(sweeps_of(problem), pixels)
+    columns, steps = cdiv(problem.columns, width), cdiv(fold.terms, _STEP)
     with routed(builder, problem.sizes, problem.results, cover.tiling(problem.groups, columns)) as targets:
         args = (
-            _gathered(problem.a, device),
+            gathered(problem.a, device),
             arguments.factor_hook(filters, device, 1),
             arguments.epilogue_hook(problem.epilogue, device),
             targets,
@@ -89,29 +59,27 @@ def _build_taps(builder: PlanBuilder, problem: ConvProblem, name: str, tile: tup
 
 def _build_weight(builder: PlanBuilder, problem: ConvProblem, name: str, tile: tuple[int, int]) -> None:
     pixels, width = tile
-    device, swapped = builder.device, _swapped(problem)
-    plain = products.needs_plain_operands(problem)
-    a, b = (
-        bool(f.prologue) and (plain or gathered) for f, gathered in ((problem.a, not swapped), (problem.b, swapped))
-    )
-    problem = staged(builder, problem, a, b, pitched=False)
-    thin, wide = (problem.b, problem.a) if swapped else (problem.a, problem.b)
-    cover, rows = _cover(problem, pixels), cdiv(_width(problem), width)
-    most = max(device.processors * (4 if _fold(problem).terms <= 64 else 2) // (problem.groups * rows), 1)
+    device, (thin, wide) = builder.device, thin_first(problem, problem.a, problem.b)
+    copies = bool(thin.prologue), bool(wide.prologue) and products.needs_plain_operands(problem)
+    problem = staged(builder, problem, *thin_first(problem, *copies), pitched=False)
+    thin, wide = thin_first(problem, problem.a, problem.b)
+    cover, rows = boxes.row_cover(sweeps_of(problem), pixels), cdiv(width_of(problem), width)
+    most = max(device.processors * (4 if fold_of(problem).terms <= 64 else 2) // (problem.groups * rows), 1)
     slices = splits.choices(problem, cover.boxes, most)[-1]
     with splits.sliced(builder, problem, slices) as (epilogue, targets):
-        args = (
-            _gathered(thin, device),
+        job = Gradient(
+            gathered(thin, device),
             arguments.factor_hook(wide, device),
             epilogue,
             targets,
             cover.axes(),
             splits.Split(cover.boxes, cdiv(cover.boxes, slices)),
             tuple(map(arguments.divisor, (slices, problem.groups, rows))),
-            arguments.vector_length(_width(problem)),
-            *map_leaves(tl.constexpr, (_fold(problem), width, _STEP, pixels, swapped)),
+            arguments.vector_length(width_of(problem)),
+            *map_leaves(tl.constexpr, (fold_of(problem), swapped(problem))),
         )
-        _launch(builder, problem, name, thin_weight, slices * problem.groups * rows, pixels // 32, *args)
+        constants = map(tl.constexpr, (width, _STEP, pixels))
+        _launch(builder, problem, name, thin_weight, slices * problem.groups * rows, pixels // 32, job, *constants)
 
 
 def _most_accumulators(device: Device) -> int:
@@ -122,9 +90,9 @@ def _most_accumulators(device: Device) -> int:
 
 
 def _fault(problem: ConvProblem) -> str | None:
-    fold, backward = _fold(problem), problem.direction is Direction.BACKWARD_DATA or _swapped(problem)
-    if fold.depth > _MAX_DEPTH or fold.terms > _MAX_TERMS:
-        return f"it is for at most {_MAX_DEPTH} summed channels, and {_MAX_TERMS} terms"
+    fold, backward = fold_of(problem), problem.direction is Direction.BACKWARD_DATA or swapped(problem)
+    if fold.depth > MAX_DEPTH or fold.terms > _MAX_TERMS:
+        return f"it is for at most {MAX_DEPTH} summed channels, and {_MAX_TERMS} terms"
     if backward and (any(axis.stride > 1 for axis in problem.window) or repeats_input(problem)):
         return "it gathers dy only at stride 1, and with zeros as padding"
     return None
@@ -135,20 +103,21 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
         return [Refusal("thin", fault)]
     if not device.has_tensor_cores:
         return [Refusal("thin", "without tensor cores, its tiles spill registers")]
-    terms, width = cdiv(_fold(problem).terms, _STEP) * _STEP, min(max(next_power_of_2(_width(problem)), 16), 128)
+    terms, width = cdiv(fold_of(problem).terms, _STEP) * _STEP, min(max(next_power_of_2(width_of(problem)), 16), 128)
     weight, wide_type = problem.direction is Direction.BACKWARD_WEIGHT, problem.dtype.itemsize > 2
     while width > 16 and ((weight and width * terms > _most_accumulators(device)) or (wide_type and width > 64)):
         width //= 2
-    work = cost.Work(gathered=problem.groups * cdiv(_width(problem), width) * (terms + width))
-    rate = cost.shared_seconds(work, cost.THIN, device)
-    if problem.groups > 1 and problem.a.tensor.strides[0] < problem.a.tensor.strides[-1]:
-        rate *= _INTERLEAVED
+    scattered = weight and not wide_image(problem).contiguous_along(CHANNELS)
+    rate = rate_of(
+        problem, device, width, terms + width * (_SCATTERED[width > 64] if scattered and not wide_type else 1)
+    )
     rate *= _WIDE_TYPE[terms > 2 * _STEP] if wide_type else 1
     if weight and terms > 2 * _STEP and width < 64:
-        rate *= _SPILLS[not (problem.a if _swapped(problem) else problem.b).tensor.contiguous_along(CHANNELS)]
+        rate *= _SPILLS[scattered]
     # 64 pixels make two warps, whose registers hold a wide tile only if it takes one step.
     # In backward weight, mma.sync holds both operands in registers, and with many terms has no room for 128 pixels.
     crowded = weight and terms > 2 * _STEP and device.backend == "cuda" and not device.hopper
     order = (64, 128) if crowded or (width == 128 and terms == _STEP) else (128, 64)
     tiles = {f"thin_{pixels}x{width}": (pixels, width) for pixels in order}
-    return ranked(_build_weight if weight else _build_taps, problem, tiles, rate)
+    plain = ranked(_build_weight if weight else _build_taps, problem, tiles, rate)
+    return plain + wgmma_plan.offers(problem, device) if device.hopper else plain

@@ -1,0 +1,69 @@
+"""The two sides of a thin layer: the image with a few channels, which is gathered, and the wide one."""
+
+from typing import TypeVar
+
+import triton.language as tl
+
+from ...problem.conv import ConvProblem, Operand
+from ...problem.geometry import Direction
+from ...problem.strided import Strided
+from ...runtime.device import Device
+from .. import cost
+from ..common import arguments, boxes
+from ..common.access import Hook
+from ..common.arguments import CHANNELS
+from ..family import cdiv
+from .gather import Fold
+
+MAX_DEPTH = 7
+# Where groups lie side by side, no two pixels share a sector. That costs more than this, but it slows the portable
+# kernel as well, whose estimate leaves it out.
+_INTERLEAVED = 1.5
+
+Side = TypeVar("Side")
+
+
+def swapped(problem: ConvProblem) -> bool:
+    """Whether dy is the thin operand of backward weight."""
+    return problem.direction is Direction.BACKWARD_WEIGHT and problem.sizes[1] < problem.depth
+
+
+def thin_first(problem: ConvProblem, a: Side, b: Side) -> tuple[Side, Side]:
+    """Of something that each factor has. It is its own inverse."""
+    return (b, a) if swapped(problem) else (a, b)
+
+
+def wide_image(problem: ConvProblem) -> Strided:
+    weight = problem.direction is Direction.BACKWARD_WEIGHT
+    return thin_first(problem, problem.a, problem.b)[1].tensor if weight else problem.written[0]
+
+
+def width_of(problem: ConvProblem) -> int:
+    """Channels on the wide side."""
+    return problem.sizes[1 if problem.direction is Direction.BACKWARD_WEIGHT and not swapped(problem) else CHANNELS]
+
+
+def fold_of(problem: ConvProblem) -> Fold:
+    depth = problem.sizes[1] if swapped(problem) else problem.depth
+    taps, dilations = zip(*((axis.filter, axis.dilation) for axis in problem.window), strict=True)
+    return Fold(taps, dilations, depth, depth * problem.taps)
+
+
+def sweeps_of(problem: ConvProblem) -> tuple[boxes.Sweep, ...]:
+    return boxes.sweeps(problem, swapped(problem))
+
+
+def gathered(operand: Operand, device: Device, vector_axis: int | None = None) -> Hook:
+    """The strides within a pixel, and to the next, are compiled in: a row of taps then shares one address."""
+    hook = arguments.factor_hook(operand, device, vector_axis)
+    view, *extras = hook.operands
+    near = [axis for axis in (CHANNELS, len(view.strides) - 1) if operand.tensor.strides[axis] <= MAX_DEPTH + 1]
+    strides = tuple(tl.constexpr(s.value) if axis in near else s for axis, s in enumerate(view.strides))
+    return hook._replace(operands=(view._replace(strides=strides), *extras))
+
+
+def rate_of(problem: ConvProblem, device: Device, width: int, elements: float) -> float:
+    """For tiles of that `width`, whose work on a pixel is that of gathering so many `elements`."""
+    work = cost.Work(gathered=problem.groups * cdiv(width_of(problem), width) * elements)
+    interleaved = problem.groups > 1 and problem.a.tensor.strides[0] < problem.a.tensor.strides[-1]
+    return cost.shared_seconds(work, cost.THIN, device) * (_INTERLEAVED if interleaved else 1)
