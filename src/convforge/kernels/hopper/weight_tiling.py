@@ -18,6 +18,7 @@ _SLAB_ROWS = 16  # the depth of one wgmma
 # What a row of x adds, in ragged rows: if tiles read it at different shifts, if its own tile reads it again
 # under another tap, and if its whole box lies in the padding.
 _SHIFTED_ROW, _REPEATED_ROW, _OUTSIDE_ROW = 0.2, 0.3, 2.5
+_REREAD_ROW = 0.07  # what any row of a pointwise layer adds, if several tiles read it from L2
 # Threads store their sums themselves, which costs as much as TMA moving so many bytes.
 _PIECE_STORE, _FINAL_STORE = 4, 12
 
@@ -106,6 +107,8 @@ class WeightTiling:
             ragged += dy * (1 - problem.sizes[1] / self.counts[1] / tile.m) + x * (1 - problem.depth / padded)
         if problem.taps > 1:
             ragged += x * (_SHIFTED_ROW + (0 if halo else _REPEATED_ROW * max(1 - padded / tile.n, 0)))
+        elif math.prod(self.counts[1:]) > 1:
+            ragged += (dy + x) * _REREAD_ROW
         step = cycles.Step(self.pixels * problem.dtype.itemsize, (dy + x) * self.pixels, ragged * self.pixels, dy + x)
         return replace(step, squares=x) if self.transposes else step
 
