@@ -127,7 +127,7 @@ _SOURCES: tuple[tuple[str, Draw], ...] = (
     ("banded", _half(_convolution, channels=(4,), groups=(3, 16, 24))),
     ("_prologue", _half(_with_prologue, channels=WIDE, groups=(1,), arrangement="last")),
     ("banded_1x", _half(_convolution, channels=(1,), groups=(1, 3), window=wide_window)),
-    ("_wgmma", _half(_convolution, channels=(1, 3, 4, 24, 64, 136), groups=(1, 1, 2), window=stem)),
+    ("_wgmma", _half(_convolution, channels=(1, 3, 4, 10, 19, 24, 64, 136), groups=(1, 1, 2), window=stem)),
 )
 
 

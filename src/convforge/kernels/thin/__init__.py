@@ -89,28 +89,18 @@ def _most_accumulators(device: Device) -> int:
     return _MAX_ACCUMULATORS // (4 if device.is_rdna or (device.backend == "cuda" and int(device.arch) >= 100) else 2)
 
 
-def _fault(problem: ConvProblem) -> str | None:
-    fold, backward = fold_of(problem), problem.direction is Direction.BACKWARD_DATA or swapped(problem)
-    if fold.depth > MAX_DEPTH or fold.terms > _MAX_TERMS:
-        return f"it is for at most {MAX_DEPTH} summed channels, and {_MAX_TERMS} terms"
-    if backward and (any(axis.stride > 1 for axis in problem.window) or repeats_input(problem)):
-        return "it gathers dy only at stride 1, and with zeros as padding"
-    return None
-
-
-def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
-    if fault := _fault(problem):
-        return [Refusal("thin", fault)]
+def _plain_offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
+    if (fold := fold_of(problem)).depth > MAX_DEPTH or fold.terms > _MAX_TERMS:
+        return [Refusal("thin", f"it is for at most {MAX_DEPTH} summed channels, and {_MAX_TERMS} terms")]
     if not device.has_tensor_cores:
         return [Refusal("thin", "without tensor cores, its tiles spill registers")]
-    terms, width = cdiv(fold_of(problem).terms, _STEP) * _STEP, min(max(next_power_of_2(width_of(problem)), 16), 128)
+    terms, width = cdiv(fold.terms, _STEP) * _STEP, min(max(next_power_of_2(width_of(problem)), 16), 128)
     weight, wide_type = problem.direction is Direction.BACKWARD_WEIGHT, problem.dtype.itemsize > 2
     while width > 16 and ((weight and width * terms > _most_accumulators(device)) or (wide_type and width > 64)):
         width //= 2
     scattered = weight and not wide_image(problem).contiguous_along(CHANNELS)
-    rate = rate_of(
-        problem, device, width, terms + width * (_SCATTERED[width > 64] if scattered and not wide_type else 1)
-    )
+    reads = _SCATTERED[width > 64] if scattered and not wide_type else 1
+    rate = rate_of(problem, device, width, terms + width * reads)
     rate *= _WIDE_TYPE[terms > 2 * _STEP] if wide_type else 1
     if weight and terms > 2 * _STEP and width < 64:
         rate *= _SPILLS[scattered]
@@ -119,5 +109,11 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     crowded = weight and terms > 2 * _STEP and device.backend == "cuda" and not device.hopper
     order = (64, 128) if crowded or (width == 128 and terms == _STEP) else (128, 64)
     tiles = {f"thin_{pixels}x{width}": (pixels, width) for pixels in order}
-    plain = ranked(_build_weight if weight else _build_taps, problem, tiles, rate)
-    return plain + wgmma_plan.offers(problem, device) if device.hopper else plain
+    return ranked(_build_weight if weight else _build_taps, problem, tiles, rate)
+
+
+def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
+    backward = problem.direction is Direction.BACKWARD_DATA or swapped(problem)
+    if backward and (any(axis.stride > 1 for axis in problem.window) or repeats_input(problem)):
+        return [Refusal("thin", "it gathers dy only at stride 1, and with zeros as padding")]
+    return _plain_offers(problem, device) + (wgmma_plan.offers(problem, device) if device.hopper else [])

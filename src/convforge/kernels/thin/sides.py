@@ -33,6 +33,10 @@ def thin_first(problem: ConvProblem, a: Side, b: Side) -> tuple[Side, Side]:
     return (b, a) if swapped(problem) else (a, b)
 
 
+def thin_image(problem: ConvProblem) -> Strided:
+    return thin_first(problem, problem.a, problem.b)[0].tensor
+
+
 def wide_image(problem: ConvProblem) -> Strided:
     weight = problem.direction is Direction.BACKWARD_WEIGHT
     return thin_first(problem, problem.a, problem.b)[1].tensor if weight else problem.written[0]
@@ -57,7 +61,8 @@ def gathered(operand: Operand, device: Device, vector_axis: int | None = None) -
     """The strides within a pixel, and to the next, are compiled in: a row of taps then shares one address."""
     hook = arguments.factor_hook(operand, device, vector_axis)
     view, *extras = hook.operands
-    near = [axis for axis in (CHANNELS, len(view.strides) - 1) if operand.tensor.strides[axis] <= MAX_DEPTH + 1]
+    pitch = max(MAX_DEPTH + 1, operand.tensor.sizes[CHANNELS])
+    near = [axis for axis in (CHANNELS, len(view.strides) - 1) if operand.tensor.strides[axis] <= pitch]
     strides = tuple(tl.constexpr(s.value) if axis in near else s for axis, s in enumerate(view.strides))
     return hook._replace(operands=(view._replace(strides=strides), *extras))
 

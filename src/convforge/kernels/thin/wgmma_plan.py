@@ -26,6 +26,7 @@ from . import sides
 from .gather import Fold, Gradient, Line
 
 _MAX_TERMS = 192  # three tiles of sums in backward weight
+_MAX_DEPTH = 40  # of a channels-last image that TMA cannot read
 _PAIR, _VECTOR = 2, 8  # elements of 16 bits
 _THREADS = 128
 _SPARE_REGISTERS = 48
@@ -77,7 +78,7 @@ class ThinTiling:
     @cached_property
     def gathered(self) -> tuple[Strided, Fold]:
         """The thin image. Its last axis counts elements, if every line of them starts on a pair."""
-        image = sides.thin_first(self.problem, self.problem.a, self.problem.b)[0].tensor
+        image = sides.thin_image(self.problem)
         fold, last = sides.fold_of(self.problem), self.cover.sweeps[-1]
         pitch = fold.depth if image.contiguous_along(CHANNELS) else 1
         sizes = (*image.sizes[:CHANNELS], fold.depth // pitch, *image.sizes[3:-1], image.sizes[-1] * pitch)
@@ -194,10 +195,16 @@ def _build(builder: PlanBuilder, tiling: ThinTiling) -> None:
     (_build_weight if tiling.is_weight else _build_taps)(builder, tiling)
 
 
+def _is_thin(problem: ConvProblem) -> bool:
+    fold, image = sides.fold_of(problem), sides.thin_image(problem)
+    ragged = fold.depth % _VECTOR != 0 and problem.groups == 1 and image.contiguous_along(CHANNELS)
+    return fold.terms <= _MAX_TERMS and fold.depth <= (_MAX_DEPTH if ragged else sides.MAX_DEPTH)
+
+
 def _fault(tiling: ThinTiling) -> str | None:
     problem, cover, fold = tiling.problem, tiling.cover, sides.fold_of(tiling.problem)
-    if problem.dtype not in dtypes.HALF or fold.terms > _MAX_TERMS or sides.width_of(problem) % _VECTOR:
-        return f"it is for half precision, at most {_MAX_TERMS} terms, and a wide side that fills its vectors"
+    if problem.dtype not in dtypes.HALF or sides.width_of(problem) % _VECTOR:
+        return "it is for half precision, and a wide side that fills its vectors"
     if tiling.wide_axis is None and not tiling.is_weight:
         return "it stores along the channels, or in pairs along the last axis"
     reach = max(((each.length + tiling.pixels) * each.step + each.source) * fold.depth for each in cover.sweeps)
@@ -207,6 +214,8 @@ def _fault(tiling: ThinTiling) -> str | None:
 
 
 def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
+    if not _is_thin(problem):
+        return [Refusal("thin_wgmma", f"it is for a few summed channels that fill no vector, and {_MAX_TERMS} terms")]
     few = sides.fold_of(problem).terms <= 64
     width = min(max(next_power_of_2(sides.width_of(problem)), 32), 128 if few else 64)
     tiling = ThinTiling(problem, device, 128 if few and width <= 64 else 64, width)
