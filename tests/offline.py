@@ -175,6 +175,26 @@ def early_roundings():
             print(name)
 
 
+def stems():
+    """Prints the main kernel of each, and the bytes that a thread loads at a time."""
+    for call, first in itertools.product(("conv", "conv_backward_weight"), (False, True)):
+        chosen = program(layer(call, 2, torch.float16, 3, 64, 224, first=first, taps=7, padding=3), devices.H100)
+        ptx = (kernel := compiled(chosen)[0]).asm["ptx"]
+        assert "serialized" not in ptxas_log(ptx, 90) and not spilled_bytes(kernel, devices.H100)
+        print(chosen.kernel, max(map(int, re.findall(r"ld\.global\.b(\d+)", ptx))) // 8)
+
+
+def large_filters(target):
+    """Prints the instruction that multiplies a run of bands."""
+    device = getattr(devices, target)
+    for rank, taps in ((2, 31), (1, 2000)):
+        plan = layer("conv", rank, torch.float16, 8, 8, 2048, first=True, taps=taps, stride=1, groups=8)
+        kernels = compiled(program(plan, device, f"banded_1x64x32x{32 // rank}"))
+        kernel = next(each for each in kernels if each.name == "banded")
+        assert "serialized" not in ptxas_log(kernel.asm["ptx"], device.arch)
+        print(*set(re.findall(r"wgmma|mma\.sync", kernel.asm["ptx"])))
+
+
 def spilled_bytes(kernel, device):
     if device.backend == "hip":
         return 4 * int(re.search(r"vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])[1])

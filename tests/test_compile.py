@@ -33,6 +33,15 @@ def test_an_epilogue_that_begins_by_rounding_serialises_no_wgmma():
     assert offline("early_roundings") == ""
 
 
+def test_a_stem_is_gathered_in_pairs_in_either_layout():
+    assert offline("stems").splitlines() == ["thin_64x64_wgmma 4"] * 4
+
+
+@pytest.mark.parametrize(("target", "instruction"), [("H100", "wgmma"), ("A100", "mma.sync")])
+def test_large_depthwise_filters_use_the_card_s_widest_product(target, instruction):
+    assert offline("large_filters", target).split() == [instruction] * 2
+
+
 def test_hopper_compiles_every_rank_type_and_hook():
     assert int(offline("variety", "H100", "hopper")) >= 12
 
@@ -106,9 +115,9 @@ def test_workspace_stays_under_the_size_of_the_tensors_plus_64_mb():
 
 
 @pytest.mark.once
-def test_the_self_test_reaches_every_family_with_about_300_kernels():
+def test_the_self_test_reaches_every_family_with_about_350_kernels():
     count, *missed = offline("selftest_kinds").split()
-    assert 250 <= int(count) <= 350 and not missed
+    assert 300 <= int(count) <= 400 and not missed
 
 
 @pytest.mark.once
@@ -141,6 +150,10 @@ def test_workers_fill_the_cache_and_the_caller_does_without_them(fate, made, tmp
 
 def test_enable_waits_for_its_kernels_or_lets_pytorch_serve(tmp_path):
     assert offline("first_step", TRITON_CACHE_DIR=tmp_path).splitlines() == ["4 0 4", "1 0"]
+
+
+def test_triton_may_be_told_to_keep_only_binaries(tmp_path):
+    assert offline("one_layer", TRITON_CACHE_DIR=tmp_path, TRITON_STORE_BINARY_ONLY="1") == "tap_gemm\n"
 
 
 def test_a_cache_that_cannot_be_written_costs_one_warning():

@@ -13,7 +13,7 @@ from convforge.kernels import usable
 from convforge.kernels.common import sums
 from convforge.problem.dtypes import FP8, HALF
 from convforge.runtime.device import describe
-from convforge.sampling.convolutions import CALLS, any_window, long_stride, long_window, one_tap, wide_window
+from convforge.sampling.convolutions import CALLS, any_window, long_stride, long_window, one_tap, stem, wide_window
 from convforge.sampling.fusions import affine
 from convforge.sampling.kinds import HALO, WIDE
 from convforge.sampling.samples import Sample, integers, last, scattered
@@ -22,9 +22,13 @@ from convforge.sampling.trial import try_case
 HOPPER_TYPES = (torch.float16, torch.float16, torch.bfloat16, torch.bfloat16, torch.float32, torch.int8, *FP8)
 
 
-def hopper_problem(seed, ending="", channels=WIDE, calls=CALLS, **more):
+def on_hopper():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
+
+
+def hopper_problem(seed, ending="", channels=WIDE, calls=CALLS, **more):
+    on_hopper()
     call = calls[seed % len(calls)]
     dtype = HOPPER_TYPES[seed // 4 % (4 if call == "conv_backward_weight" else 8)]
     for attempt in range(100):
@@ -105,6 +109,26 @@ def test_thin_dy_leaves_a_nan_in_x_to_the_taps_that_read_it(dtype, device):
     problem = Sample("conv_backward_weight", (x, dy, (3, 20, 3, 3)), {"padding": 1})
     assert problem.reference().isnan().sum() == 3 * 4
     run_some_candidate(problem, "thin", 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(32))
+def test_thin_on_wgmma(seed):
+    on_hopper()
+    more = {"channels": (1, 3, 4, 19, 24, 136), "groups": (1, 1, 2), "window": stem, "spoilt": seed % 3 == 0}
+    problems = (draw(seed * 400 + i, "cuda", CALLS[seed % 4], HALF[seed % 2], **more) for i in range(400))
+    problem, name = next((each, name) for each in problems for name in each.accepted("thin") if "_wgmma" in name)
+    assert_exact(problem.plan(kernel=name)(), problem.reference())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arrange", [last, torch.clone])
+def test_a_nan_that_loads_in_a_pair_beside_a_window_stays_out_of_it(arrange):
+    on_hopper()
+    x, w = arrange(integers((2, 3, 20, 36), torch.float16, "cuda")), integers((64, 3, 7, 7), torch.float16, "cuda")
+    x[0, 2, 9, 8] = x[1, 0, 9, 20] = torch.nan
+    problem = Sample("conv", (x, arrange(w)), {"stride": 2, "padding": 3})
+    assert_exact(problem.plan(kernel="thin_64x64_wgmma")(), problem.reference())
 
 
 @pytest.mark.parametrize("seed", range(24))
