@@ -13,7 +13,7 @@ from .. import rule
 from ..enabling import Model, convert
 from . import attention, images, videos
 
-_RELEASES = tuple(f"0.{minor}" for minor in range(35, 44))  # whose blocks compute what ours do
+_RELEASES = tuple(f"0.{minor}" for minor in range(35, 45))  # whose blocks compute what ours do
 _FORWARDS: dict[str, Callable[..., Any]] = {
     "GroupNorm": images.group_norm,
     "ResnetBlock2D": images.residual,
