@@ -47,7 +47,7 @@ UNFUSED = {  # that `fuse_vae` does not know
 WAYS: dict[str, Callable[[Any, str], Any]] = {
     "eager": lambda vae, half: None,
     "inductor": lambda vae, half: vae.get_submodule(half).compile(),
-    "back-end": lambda vae, half: vae.get_submodule(half).compile(backend="convforge"),
+    "back-end": lambda vae, half: vae.get_submodule(half).compile(backend=cf.nn.backend),
     "fuse_vae": lambda vae, half: cf.nn.fuse_vae(vae),
 }
 
