@@ -175,6 +175,15 @@ def early_roundings():
             print(name)
 
 
+def lines():
+    """Prints the steps after a channels-first layer's copies, and the widths of its stores."""
+    for dtype, size in ((torch.float16, 48), (torch.float32, 56), (torch.float16, 56)):
+        plan = layer("conv", 2, dtype, 64, 64, size, 128, first=True, stride=1)
+        kernels = compiled(chosen := program(plan, devices.H100, "hopper_128x64_pingpong_halo"))
+        assert not spilled_bytes(kernels[2], devices.H100)
+        print(len(chosen.steps) - 2, *set(re.findall(r"st\.global\.(\S+)", kernels[2].asm["ptx"])))
+
+
 def stems():
     """Prints the main kernel of each, and the bytes that a thread loads at a time."""
     for call, first in itertools.product(("conv", "conv_backward_weight"), (False, True)):

@@ -13,7 +13,16 @@ from convforge.kernels import usable
 from convforge.kernels.common import sums
 from convforge.problem.dtypes import FP8, HALF
 from convforge.runtime.device import describe
-from convforge.sampling.convolutions import CALLS, any_window, long_stride, long_window, one_tap, stem, wide_window
+from convforge.sampling.convolutions import (
+    CALLS,
+    any_window,
+    long_stride,
+    long_window,
+    one_tap,
+    plain_window,
+    stem,
+    wide_window,
+)
 from convforge.sampling.fusions import affine
 from convforge.sampling.kinds import HALO, WIDE
 from convforge.sampling.samples import Sample, integers, last, scattered
@@ -164,6 +173,15 @@ def test_hopper(seed):
 @pytest.mark.parametrize("seed", range(32))
 def test_hopper_takes_any_stride(seed):
     run_some_candidate(hopper_problem(seed, channels=(8, 40, 64), window=long_stride), "hopper", seed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(24))
+def test_hopper_writes_channels_first_results_in_lines(seed):
+    on_hopper()
+    dtype, more = (*HALF, torch.float32)[seed // 3 % 3], {"arrangement": "first", "window": plain_window, "lines": 16}
+    problem = draw(seed, "cuda", CALLS[seed % 3], dtype, channels=(24, 64, 96, 264), **more).given(precision="tf32")
+    run_some_candidate(problem, "hopper", seed, **hooks(problem, seed) if seed % 4 == 3 else {})
 
 
 @pytest.mark.gpu

@@ -89,10 +89,12 @@ def draw(
     groups: Sequence[int] = (1, 1, 2, 3),
     window: Window = any_window,
     tiled: bool = False,
+    lines: int = 1,
     large: bool = False,
     spoilt: bool = False,
 ) -> Sample:
-    """With `tiled` there is no padding, and the image is a whole number of filters long."""
+    """With `tiled` there is no padding, and the image is a whole number of filters long. The result's last axis is
+    a multiple of `lines`."""
     kind, layer, image = dice
     call, dtype, rank = call or kind.choice(CALLS), dtype or kind.choice(TYPES), rank or kind.randint(1, 3)
     count, c, k = layer.choice(groups), layer.choice(channels), layer.choice(channels)
@@ -103,6 +105,9 @@ def draw(
     n, size = lengths([max(each, 1) for each in least], most * large, image)
     if tiled:  # and its planes mostly end on a vector
         size = [f * max(i // f // 4 * 4, 2) for f, i in zip(taps, size, strict=True)]
+    if lines > 1:
+        forward = call in ("conv", "conv_backward_weight")
+        size[-1] += -((size[-1] - least[-1]) // stride[-1] + 1) % lines * stride[-1] if forward else -size[-1] % lines
     room = [i - each for i, each in zip(size, least, strict=True)]
     output = [r // s + 1 for r, s in zip(room, stride, strict=True)]
 

@@ -95,7 +95,8 @@ _NARROW = _convolution(channels=(1, 3, 8, 20, 40))
 # A part of a candidate's name, and problems that such candidates often take. A new family adds a line.
 # Their count is odd, so that each meets all four calls in turn.
 _SOURCES: tuple[tuple[str, Draw], ...] = (
-    *[("hopper", _convolution(channels=WIDE))] * 2,
+    ("hopper", _convolution(channels=WIDE)),
+    ("hopper", _convolution(channels=WIDE, arrangement="first", window=plain_window, lines=16)),
     ("packed", _convolution(channels=(3, 8, 16, 19), groups=(1,), call="conv_backward_weight")),
     ("hopper", _convolution(channels=WIDE, call="conv_backward_weight")),
     ("hopper", _convolution(channels=WIDE, window=one_tap, tiled=True)),

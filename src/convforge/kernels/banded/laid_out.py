@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from ...runtime.gluon import copy_async
 from ..common.access import View, address, load
+from ..common.fragments import shuffle
 from . import runs
 from .layouts import Spread
 from .segments import Job, Tools, by_segment
@@ -39,10 +40,9 @@ def _innermost(value: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _shuffle(operand: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
-    """Of 32 terms, a thread's four pairs become neighbours. It is its own inverse."""
+    """Along its 32 terms."""
     terms = _innermost(operand, AXIS)
-    pairs = terms.reshape(terms.shape[0], terms.shape[1], 4, 4, 2).permute(0, 1, 3, 2, 4)
-    return _innermost(pairs.reshape(terms.shape), AXIS)
+    return _innermost(shuffle(terms.reshape(terms.shape[1], terms.shape[2])).reshape(terms.shape), AXIS)
 
 
 @gluon.jit

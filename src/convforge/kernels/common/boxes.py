@@ -30,6 +30,7 @@ class Sweep:
     phases: int = 1
     reversed: bool = False
     seamed: bool = False  # the operand's source or prologue changes along it, so a box is one position long
+    least: int = 1  # positions of a box
 
     @staticmethod
     def along(axis: Axis, backward: bool, seamed: bool = False) -> "Sweep":
@@ -172,7 +173,7 @@ class Cover:
 @functools.lru_cache(maxsize=1024)  # the tiles of a layer share it, and so do the layers of a stage
 def _extents(sweep: Sweep, limits: Limits | None) -> dict[int, tuple[float, int]]:
     """The extents that a box may have along a sweep, each with its visits and its boxes."""
-    powers = range(1 if sweep.seamed else _MAX_BOX.bit_length())
+    powers = range(sweep.least.bit_length() - 1, 1 if sweep.seamed else _MAX_BOX.bit_length())
     allowed = (1 << n for n in powers if n == 0 or limits is None or limits.allow(sweep, 1 << n))
     return {box: (sweep.visits(box), sweep.boxes(box) * sweep.phases) for box in allowed}
 
@@ -221,15 +222,20 @@ def fits_one_image(problem: ConvProblem, pixels: int, limits: Limits) -> bool:
 
 
 def cover(
-    problem: ConvProblem, pixels: int, limits: Limits | None = None, halo: Halo | None = None, one_image: bool = False
+    problem: ConvProblem,
+    pixels: int,
+    limits: Limits | None = None,
+    halo: Halo | None = None,
+    one_image: bool = False,
+    run: int = 1,
 ) -> Cover:
-    """The box of `pixels` that needs the fewest steps."""
+    """The box of `pixels` that needs the fewest steps, and has a `run` of them at least along the last axis."""
     if problem.direction is Direction.BACKWARD_WEIGHT:
         return _best(sweeps(problem), pixels, limits, False, 1, False, halo)
     # Channels-first tensors are read and written along the last axis, a 32-byte sector at a time.
     lines = [32 // r.tensor.dtype.itemsize for r in problem.results if not r.summed and r.tensor.strides[-1] == 1]
     # A sum over each image can be taken inside the tile only if the box stays in one image.
     per_image = any(1 not in r.summed and set(range(3, len(problem.sizes))) <= set(r.summed) for r in problem.results)
-    batch, *spatial = sweeps(problem)
-    along = (replace(batch, seamed=True) if one_image else batch, *spatial)
+    batch, *outer, last = sweeps(problem)
+    along = (replace(batch, seamed=True) if one_image else batch, *outer, replace(last, least=run) if run > 1 else last)
     return _best(along, pixels, limits, True, max(lines, default=1), per_image, halo)

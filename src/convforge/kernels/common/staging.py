@@ -95,16 +95,17 @@ def detoured(builder: PlanBuilder, problem: ConvProblem, wanted: bool) -> Iterat
 
 
 def with_passes(
-    replies: Sequence[Offer | Refusal], problem: ConvProblem, device: Device, a: bool, b: bool
+    replies: Sequence[Offer | Refusal], problem: ConvProblem, device: Device, a: bool, b: bool, scatters: bool = True
 ) -> list[Offer | Refusal]:
-    """Adds to each estimate the staging of the chosen images, and the detour of scattered ones."""
+    """Adds to each estimate the staging of the chosen images, and the detour of results that the kernel `scatters`."""
     weight, strides = problem.direction is Direction.BACKWARD_WEIGHT, math.prod(axis.stride for axis in problem.window)
     spreads = problem.direction is Direction.BACKWARD_DATA
     moved = a * problem.depth * (1 if spreads else strides) + (b and weight) * problem.sizes[1]
-    moved += 0 if weight else sum(map(scattered, problem.results)) * problem.columns * (strides if spreads else 1)
+    detours = sum(map(scattered, problem.results)) if scatters and not weight else 0
+    moved += detours * problem.columns * (strides if spreads else 1)
     work = cost.Work(memory=2 * problem.groups * moved * problem.dtype.itemsize)
     rate = cost.shared_seconds(work, cost.STREAMING, device)
-    launches = a + (b and weight) + (not weight and any(map(scattered, problem.results)))
+    launches = a + (b and weight) + (detours > 0)
     seconds = rate * problem.pixels + launches * cost.PASS_SECONDS
     return [
         each._replace(passes=each.passes + seconds, rate=each.rate + rate) if rate and isinstance(each, Offer) else each

@@ -18,6 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ...runtime.gluon import run_roles, sync_warps
 from ..common.access import await_inputs
+from ..common.fragments import in_slices
 
 TRANSFORMERS = gl.constexpr(3)
 
@@ -249,14 +250,9 @@ def _opaque(sums: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _slices(value: gl.tensor, width: gl.constexpr) -> gl.tuple:
-    """Cut an accumulator into columns of `width`. Each thread keeps its own registers."""
-    if value.shape[1] == width:
-        parts = (gl.convert_layout(value, accumulator_layout(gl.num_warps(), width), assert_trivial=True),)
-    else:
-        left, right = value.reshape(value.shape[0], 2, value.shape[1] // 2).permute(0, 2, 1).split()
-        parts = _slices(left, width) + _slices(right, width)
-    return parts
+def _slices(sums: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
+    layout: gl.constexpr = accumulator_layout(gl.num_warps(), WIDTH)
+    return [gl.convert_layout(each, layout, assert_trivial=True) for each in in_slices(sums, WIDTH)]
 
 
 @gluon.jit

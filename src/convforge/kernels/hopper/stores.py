@@ -1,11 +1,13 @@
-"""How a tile of forward or backward data is stored: through shared memory and TMA, or by its threads."""
+"""How a tile of forward or backward data is stored: by TMA, in transposed lines, or straight from its threads."""
 
 from dataclasses import dataclass
 
 from ...problem.conv import ConvProblem
+from ...problem.expression import Result
 from ...problem.geometry import Direction
-from ...problem.strided import SECTOR_BYTES
+from ...problem.strided import SECTOR_BYTES, VECTOR_BYTES
 from ..common.boxes import Halo
+from ..common.staging import scattered
 from . import maps
 from .tiles import TileConfig
 
@@ -26,6 +28,7 @@ class StorePlan:
     slices: int = 1  # that a set holds
     bytes: int = 0
     left_out: int = 0  # tensors that found no room
+    in_lines: int = 0  # how many of the first results are channels-first, and are transposed through one buffer
 
     @property
     def sets(self) -> int:
@@ -36,7 +39,36 @@ def ends_inside_a_slice(problem: ConvProblem) -> bool:
     return problem.groups > 1 and problem.columns % 32 != 0
 
 
-def plan_store(problem: ConvProblem, tile: TileConfig, spare_bytes: int) -> StorePlan:
+def _is_apart(problem: ConvProblem, halo: Halo | None) -> bool:
+    """Whether the last axis lies outermost in a tile."""
+    return halo is not None and halo.axis == len(problem.window)
+
+
+def in_lines(problem: ConvProblem, halo: Halo | None = None) -> int:
+    """How many of the first results are channels-first, in lines of whole sectors; 0 if another is not summed.
+
+    Half a sector at a time is slower than a copy. Elements of 32 bits need this only after a short sum.
+    """
+    longest = {Direction.FORWARD: maps.LIMITS.step, Direction.BACKWARD_DATA: 1}.get(problem.direction, 0)
+    if problem.window[-1].stride > longest or _is_apart(problem, halo):
+        return 0
+    images, last = [result for result in problem.results if not result.summed], len(problem.sizes) - 1
+    short = problem.depth * problem.taps <= _SHORT_SUMS[0]
+
+    def fits(result: Result) -> bool:
+        tensor, size = result.tensor, result.tensor.dtype.itemsize
+        whole = tensor.sizes[last] * size % SECTOR_BYTES == 0 and tensor.vector_bytes(last) == VECTOR_BYTES
+        alike = tensor.dtype == images[0].tensor.dtype and (size == 2 or (size == 4 and short))
+        return scattered(result) and tensor.strides[last] == 1 and whole and alike
+
+    return len(images) * all(map(fits, problem.results[: len(images)]))
+
+
+def plan_store(problem: ConvProblem, tile: TileConfig, halo: Halo | None, spare_bytes: int) -> StorePlan:
+    if count := in_lines(problem, halo):
+        return StorePlan(
+            32, bytes=tile.m * 32 * problem.results[0].tensor.dtype.itemsize * tile.consumers, in_lines=count
+        )
     width = min(64, *tile.widths)
     types = {i: r.tensor.dtype for i, r in enumerate(problem.results) if not r.summed and maps.writes_image(r.tensor)}
     phased = problem.direction is Direction.BACKWARD_DATA
@@ -71,7 +103,7 @@ def has_ragged_lines(problem: ConvProblem) -> bool:
 def detours(problem: ConvProblem, tile: TileConfig, halo: Halo | None) -> bool:
     """Scattered stores hide behind a long sum, unless their addresses would spill or they fill few of their sectors."""
     interleaved = problem.direction is Direction.BACKWARD_DATA and problem.window[-1].stride > 1
-    apart = halo is not None and halo.axis == len(problem.window)  # the last axis then lies outermost in a tile
     ragged = has_ragged_lines(problem) and tile.consumers == 1 and tile.m > 64
     short = problem.depth * problem.taps <= _SHORT_SUMS[tile.n > 64 and problem.dtype.itemsize < 4]
-    return interleaved or apart or ragged or short or tile.accumulators > 128
+    slow = interleaved or _is_apart(problem, halo) or ragged or short or tile.accumulators > 128
+    return slow and not in_lines(problem, halo)

@@ -15,8 +15,9 @@ from ...runtime.gluon import as_box, sync_warps, tma_load, tma_store, widened
 from ..common import taps
 from ..common.access import Hook, Target, all_inside, evaluate, store, store_plane
 from ..common.formats import encode
+from ..common.fragments import grid
 from ..common.terms import repaired
-from . import pipeline, prologues, transposing
+from . import lines, pipeline, prologues, transposing
 from .column_sums import column_moments, column_sums
 from .pipeline import Config, Ring, Stages
 
@@ -38,6 +39,7 @@ class TapJob(NamedTuple):
     epilogue: Hook
     targets: Any  # None for the results that leave through `outputs`
     outputs: Any  # tensor maps, each with its own set of staging buffers
+    in_lines: Any  # constant: how many of the first results leave through `lines` instead
     residuals: Any  # tensor maps for the epilogue's operands that are None; they land in the same sets
     outermost: Any  # constant: the axis that the tensor maps have first, which is that of the halo if there is one
     shift: Any  # constant: slabs between the taps of a run
@@ -197,9 +199,9 @@ def _store_sums(
 def _finish_slice(job: TapJob, tile: taps.Tile, value: gl.tensor, i: gl.constexpr, own: Staging, C: Config) -> None:
     layout: gl.constexpr = value.type.layout
     number = tile.column * (C.n // C.slice_width) + i
-    rows = gl.arange(0, C.m, gl.SliceLayout(1, layout))[:, None]
-    columns = number * C.slice_width + gl.arange(0, C.slice_width, gl.SliceLayout(0, layout))[None, :]
-    index, inside, numbers = taps.place(job.schedule.axes, tile, rows, columns, job.width, number)
+    rows, columns = grid(C.m, C.slice_width, layout)
+    first = number * C.slice_width
+    index, inside, numbers = taps.place(job.schedule.axes, tile, rows, first + columns, job.width, number)
     if job.exact is not None:
         value = repaired(job.exact, value, index, inside)
     residuals, leaving = (), ()
@@ -211,6 +213,9 @@ def _finish_slice(job: TapJob, tile: taps.Tile, value: gl.tensor, i: gl.constexp
             whole = encode(gl.broadcast(results[r], value)[0], own.buffers.dtype, own.buffers.dtype)
             own.buffers.index(len(leaving) * job.staged + i % job.staged).store(whole)
             leaving += (whole,)
+        elif r < job.in_lines:
+            whole = gl.broadcast(results[r], value)[0]
+            lines.store(job.targets[r].view, whole, own.buffers, job.schedule.axes, tile, first, job.width)
         elif job.targets[r].fold_rows and not job.targets[r].fold_columns and results[r].dtype == gl.float32:
             counted = all_inside(inside[:2] + inside[3:])
             _store_sums(job, job.targets[r], gl.broadcast(results[r], value)[0], counted, numbers, C)
@@ -243,7 +248,9 @@ def _finish(job: TapJob, tile: taps.Tile, slices: gl.tuple, own: Staging, lap: g
 def tap_gemm(job: TapJob, C: Config) -> None:
     own = ()
     for _ in gl.static_range(C.consumers):
-        if len(job.outputs) == 0:
+        if job.in_lines > 0:
+            own += (Staging(lines.buffer_for(job.targets[0].view, C.m, C.slice_width), None),)
+        elif len(job.outputs) == 0:
             own += ((),)
         else:
             buffers = pipeline.matrices(job.outputs[0], job.sets * job.staged, C.m, C.slice_width)

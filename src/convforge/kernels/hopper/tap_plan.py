@@ -30,6 +30,7 @@ from .tiles import TileConfig
 _MAX_FP8_ACCUMULATORS = 96
 _MAX_RUN = 8
 _SWIZZLE_ROWS = 8  # a matrix must start on a whole swizzle pattern
+_LINE_ROWS = 16  # a sector of a channels-first result
 _PRODUCER_REGISTERS = 56
 _MAX_PADDED_BYTES = 1 << 28  # that kernel counts in 32 bits
 _WIDE_GROUP_BYTES = 256
@@ -38,10 +39,11 @@ _WIDE_GROUP_BYTES = 256
 def _halo(problem: ConvProblem, tile: TileConfig, device: Device) -> Halo | None:
     """The longest run of taps that leaves the ring enough stages. Among equals, the last axis stays innermost."""
     sweeps, found = boxes.sweeps(problem), []
-    for axis, sweep in enumerate(sweeps):
+    keeps_lines = len(problem.window) > 1 and stores.in_lines(problem)
+    for axis, sweep in enumerate(sweeps[:-1] if keeps_lines else sweeps):
         for run in range(2, _MAX_RUN + 1) if sweep.step == sweep.phases == 1 and not sweep.seamed else ():
             halo = Halo(axis, run, max(next_power_of_2(2 * (run - 1) * sweep.dilation), 8), sweep.dilation)
-            if sweep.taps % run == 0 and tile.m >= _SWIZZLE_ROWS * halo.box:
+            if sweep.taps % run == 0 and tile.m >= (_LINE_ROWS if keeps_lines else _SWIZZLE_ROWS) * halo.box:
                 final = into_scratch(PlanBuilder(device), problem, stores.detours(problem, tile, halo))
                 tiling = TapTiling(final, tile, device, halo)
                 found += [halo] * (tiling.store.bytes <= tiling.slot.spare_bytes(device.shared_bytes))
@@ -107,6 +109,7 @@ def _launch(builder: PlanBuilder, tiling: TapTiling, blocks: tuple[int, int] | N
             epilogue=epilogue._replace(operands=_without(epilogue.operands, store.residuals)),
             targets=_without(targets, store.results),
             outputs=tuple(mapped(problem.results[i].tensor) for i in store.results),
+            in_lines=tl.constexpr(store.in_lines),
             residuals=tuple(mapped(problem.epilogue.operands[i]) for i in store.residuals),
             outermost=tl.constexpr(cover.order[0]),
             shift=tl.constexpr(halo.dilation if halo else 0),

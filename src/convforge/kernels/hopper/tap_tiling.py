@@ -55,7 +55,7 @@ def layer_key(problem: ConvProblem) -> Hashable:
         tuple(map(image, problem.epilogue.operands)),
         tuple((image(result.tensor), bool(result.summed), result.moments) for result in problem.results),
         (maps.needs_staging(problem), _streams_filter(problem), problem.a.tensor.strides[0] == problem.depth),
-        (stores.has_ragged_lines(problem), problem.a.seam),
+        (stores.has_ragged_lines(problem), stores.in_lines(problem), problem.a.seam),
         problem.a.prologue and (problem.a.prologue.expression, _varies_by_image(problem)),
     )
 
@@ -105,9 +105,13 @@ class TapTiling:
         """Whether a box must lie in one."""
         return self.tile.prologue and _varies_by_image(self.problem)
 
+    def _cover_of(self, problem: ConvProblem) -> Cover:
+        run = SECTOR_BYTES // problem.results[0].tensor.dtype.itemsize if self.store.in_lines else 1
+        return boxes.cover(problem, self.tile.m, maps.LIMITS, self.halo, self.one_image, run)
+
     @cached_property
     def cover(self) -> Cover:
-        return boxes.cover(self.problem, self.tile.m, maps.LIMITS, self.halo, self.one_image)
+        return self._cover_of(self.problem)
 
     @cached_property
     def slot(self) -> Slot:
@@ -122,7 +126,7 @@ class TapTiling:
 
     @cached_property
     def store(self) -> stores.StorePlan:
-        return stores.plan_store(self.problem, self.tile, self.slot.spare_bytes(self.device.shared_bytes))
+        return stores.plan_store(self.problem, self.tile, self.halo, self.slot.spare_bytes(self.device.shared_bytes))
 
     @property
     def streams_filter(self) -> bool:
@@ -177,6 +181,7 @@ class TapTiling:
         operations = sum(bool(node.args) for node in problem.epilogue.expression.nodes)
         sums = sum(bool(result.summed) + result.moments for result in problem.results)
         moved = sum(tensor.dtype.itemsize for tensor in images) + self.store.left_out * _UNSTAGED_BYTES
+        moved += self.store.in_lines * problem.written[0].dtype.itemsize  # the threads wait for their own stores
         return moved, operations, sums
 
     def _work(self, taps: float) -> cycles.TileWork:
@@ -184,7 +189,7 @@ class TapTiling:
 
     def seconds(self, problem: ConvProblem) -> float:
         """Of any problem with the same `layer_key`."""
-        cover = boxes.cover(problem, self.tile.m, maps.LIMITS, self.halo, self.one_image)
+        cover = self._cover_of(problem)
         work = self._work(cover.visits / cover.boxes)
         main = cycles.seconds(work, cover.boxes * self.lanes, self.device, problem.bytes, cover.phases > 1)
         copies = self.feed in (Feed.COPIED, Feed.PADDED)
