@@ -21,6 +21,7 @@ _FORWARDS: dict[str, Callable[..., Any]] = {
     "Upsample2D": images.upsample,
     "Downsample2D": images.downsample,
     "Sequential": videos.resample,
+    "DupUp3D": videos.duplicated,
     **dict.fromkeys(("WanResidualBlock", "QwenImageResidualBlock"), videos.residual),
     **dict.fromkeys(("WanCausalConv3d", "QwenImageCausalConv3d"), videos.causal_conv),
     **dict.fromkeys(("WanRMS_norm", "QwenImageRMS_norm"), videos.rms_norm),

@@ -85,6 +85,17 @@ def residual(block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None
     return _half_block(block.norm2, block.conv2, x, feat_cache, feat_idx, lambda y: y + skip)
 
 
+def duplicated(block: Any, x: Tensor, first_chunk: bool = False) -> Tensor:
+    """Wan 2.2's shortcut past an upsampling: repeated channels become new frames and pixels, here in one copy."""
+    images, _, frames, height, width = x.shape
+    time, space = block.factor_t, block.factor_s
+    repeated = x.movedim(1, -1)[..., None].expand(-1, -1, -1, -1, -1, block.repeats)
+    apart = repeated.reshape(images, frames, height, width, block.out_channels, time, space, space)
+    shape = (images, frames * time, height * space, width * space, block.out_channels)
+    y = apart.permute(0, 1, 5, 2, 6, 3, 7, 4).contiguous().view(shape).movedim(-1, 1)
+    return y[:, :, time - 1 :] if first_chunk else y
+
+
 def resample(layers: Any, x: Tensor) -> Any:
     """The `Sequential` that doubles or halves each frame."""
     if len(layers) != 2:
