@@ -2,10 +2,18 @@
 
 import random
 
+import pytest
+import torch
+
 import convforge as cf
 from convforge.sampling import convolutions, fusions, pools
 from convforge.sampling.convolutions import CALLS
 from convforge.sampling.samples import Dice
+
+
+def on_hopper():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
 
 
 def draw(seed, *args, **kwargs):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from graphs import folded
-from problems import draw
+from problems import draw, on_hopper
 from torch import nn
 
 import convforge as cf
@@ -15,7 +15,7 @@ from convforge.fusion.script import SerializedFusion
 from convforge.kernels.common import sums
 from convforge.ops.traced import folding
 from convforge.sampling.convolutions import CALLS, one_tap, patches, plain_window
-from convforge.sampling.samples import last
+from convforge.sampling.samples import Sample, integers, last
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -73,6 +73,19 @@ def test_every_family_merges_moments(family, seed, device, monkeypatch):
             return
     assert family == "hopper"
     pytest.skip("needs a Hopper GPU")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("axes", [(0, 2, 3), (2, 3)])
+@pytest.mark.parametrize("arrange", [last, torch.clone])
+def test_a_stem_on_wgmma_merges_moments(arrange, axes):
+    on_hopper()
+    tensors = (arrange(integers(shape, torch.float16, "cuda")) for shape in ((3, 3, 38, 44), (48, 3, 7, 7)))
+    sample = Sample("conv", tuple(tensors), {"stride": 2, "padding": 3})
+    found = sample.plan(kernel="thin_64x64_wgmma", **moments_of(axes))()[0]
+    variance, mean = torch.var_mean(sample.reference() + 1000, axes, correction=0)
+    cf.check(found[0], variance, rtol=1e-5, atol=1e-6)
+    cf.check(found[1], mean, precision="ieee")
 
 
 GUARDS = {

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from problems import accepted_by, assert_exact, draw, hooks, run_some_candidate
+from problems import accepted_by, assert_exact, draw, hooks, on_hopper, run_some_candidate
 
 import convforge as cf
 from convforge.kernels import usable
@@ -29,11 +29,6 @@ from convforge.sampling.samples import Sample, integers, last, scattered
 from convforge.sampling.trial import try_case
 
 HOPPER_TYPES = (torch.float16, torch.float16, torch.bfloat16, torch.bfloat16, torch.float32, torch.int8, *FP8)
-
-
-def on_hopper():
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
 
 
 def hopper_problem(seed, ending="", channels=WIDE, calls=CALLS, **more):

@@ -10,7 +10,7 @@ from ...runtime.steps import map_leaves
 from ..common.arguments import CHANNELS
 from .tiling import VECTOR, BandTiling, vector_axis
 
-_RUN_SLOTS = 4
+_RUN_SLOTS = 4  # a power of two, and enough to keep all the bands of a 31x31 filter
 
 Bases: TypeAlias = list[list[int]]  # for each bit of a number, the step that it makes along three axes
 

@@ -142,15 +142,8 @@ def _filter(builder: PlanBuilder, tiling: BandTiling, job: Job) -> Filter:
         bands = arguments.view(builder.scratch(tiling.problem.dtype, sizes, (0, 1, 3, 2)), builder.device, 2)
         strides = tuple(tl.constexpr(getattr(stride, "value", stride)) for stride in bands.strides)
         filters = filters._replace(bands=bands._replace(strides=strides))
-        builder.steps.append(
-            Launch(
-                "repack",
-                write_bands,
-                tiling.lanes * chunks,
-                (job, filters, tl.constexpr(tiling.queues_bands)),
-                {"num_warps": 4},
-            )
-        )
+        args = (job, filters, tl.constexpr(tiling.queues_bands))
+        builder.steps.append(Launch("repack", write_bands, tiling.lanes * chunks, args, {"num_warps": 4}))
     return filters
 
 

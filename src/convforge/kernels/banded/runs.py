@@ -46,7 +46,7 @@ def multiply_each(left: gl.tensor, slot: gl.shared_memory_descriptor, sums: gl.t
 
 @gluon.jit
 def multiply_all(left: gl.tensor, slot: gl.shared_memory_descriptor, sums: gl.tuple, fresh: gl.tensor) -> gl.tuple:
-    """If the bands are `fresh`, wgmma must first be let see them."""
+    """wgmma reads through another proxy, which sees `fresh` bands only after a fence."""
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, slot.shape[0], 16])
     n: gl.constexpr = sums[0].shape[2]
     if fresh:

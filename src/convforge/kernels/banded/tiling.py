@@ -134,7 +134,7 @@ class BandTiling:
 
     @property
     def queues_bands(self) -> bool:
-        """Whether they do too, as a run."""
+        """Whether bands come through a ring as well, a run at a time."""
         return self.is_padded and math.prod(self.chunks) > 1 and self.device.is_gpu
 
     @property
