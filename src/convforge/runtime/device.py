@@ -117,6 +117,11 @@ def standing_in(gpu: Device, chip: Device) -> Device:
     return replace(own, shared_bytes=shared_bytes, index=gpu.index, name=name, runs_on=gpu.arch)
 
 
+def register_limit(threads: int) -> int:
+    """For each of so many that share a processor. They are handed out eight at a time."""
+    return min(REGISTERS // threads // 8 * 8, 255)
+
+
 @functools.cache
 def interpreting() -> bool:
     """Triton reads the variable as kernels are defined, so it holds for the life of the process."""

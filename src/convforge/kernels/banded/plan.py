@@ -11,7 +11,7 @@ from ...problem.expression import Result
 from ...problem.geometry import Direction
 from ...problem.strided import Strided, memory_order
 from ...problem.window import Axis
-from ...runtime.device import REGISTERS, Device
+from ...runtime.device import Device, register_limit
 from ...runtime.steps import Integer, Launch, map_leaves
 from ..common import arguments, splits
 from ..common.access import View
@@ -124,7 +124,7 @@ def _launch(builder: PlanBuilder, tiling: BandTiling, body: Any, job: Job, image
         spread = spread_of(tiling, *images)
     else:
         from .interpreted import banded as kernel
-    registers = min(REGISTERS // (tiling.tile.resident * 32 * warps) // 8 * 8, 255)
+    registers = register_limit(tiling.tile.resident * 32 * warps)
     programs = math.prod(count.value for count in job.programs)
     args = (tl.constexpr(body), job, args, tl.constexpr(tiling.shapes), spread)
     builder.steps.append(Launch(tiling.tile.name, kernel, programs, args, {"num_warps": warps, "maxnreg": registers}))

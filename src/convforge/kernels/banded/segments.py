@@ -76,7 +76,7 @@ class Tools(NamedTuple):
     left: Any
     right: Any
     sums: Any
-    filters: Any  # a run of bands as it is copied; or in backward weight, the terms of a chunk's taps
+    filters: Any  # in backward weight, the terms of a chunk's taps
     grid: Any  # (like) -> its coordinates along each of three axes
     convert: Any  # (value, like)
     multiply: Any  # (left, right, sums)

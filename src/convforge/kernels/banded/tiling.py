@@ -109,7 +109,8 @@ class BandTiling:
 
     @property
     def shapes(self) -> tuple[tuple[int, int, int], ...]:
-        """Of the sources and the results in memory, of the two operands and their sums, and `Tools.filters`."""
+        """Of the sources and the results in memory, of the two operands and their sums, and of a run of bands or,
+        in backward weight, `Tools.filters`."""
         tile, (depth, columns) = self.tile, self.widths
         groups, m, k, n = tile.groups, tile.m, tile.window * depth, tile.block * columns
         in_memory = ((m, tile.window, groups * depth), (m, tile.block, groups * columns))

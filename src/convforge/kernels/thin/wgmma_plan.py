@@ -13,7 +13,7 @@ from ...problem.conv import ConvProblem, Operand
 from ...problem.geometry import Direction
 from ...problem.strided import Strided
 from ...runtime.compiler import gluon_fault
-from ...runtime.device import REGISTERS, Device
+from ...runtime.device import REGISTERS, Device, register_limit
 from ...runtime.steps import Integer, Launch, map_leaves
 from ..common import arguments, boxes, splits
 from ..common.access import Hook
@@ -139,7 +139,7 @@ def _thin(tiling: ThinTiling) -> tuple[Hook, tuple[TapAxis, ...]]:
 
 def _launch(builder: PlanBuilder, tiling: ThinTiling, kernel: Any, parts: int, *args: Any) -> None:
     args = (*args, *map(tl.constexpr, (tiling.pixels, tiling.width, tiling.wide_axis == CHANNELS)))
-    options = {"num_warps": _THREADS // 32, "maxnreg": min(REGISTERS // (tiling.resident * _THREADS) // 8 * 8, 255)}
+    options = {"num_warps": _THREADS // 32, "maxnreg": register_limit(tiling.resident * _THREADS)}
     builder.steps.append(Launch(tiling.name, kernel, parts * math.prod(tiling.lanes), args, options))
 
 

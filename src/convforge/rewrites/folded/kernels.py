@@ -14,6 +14,7 @@ from ...kernels.common.access import (
     divide,
     finish,
     load,
+    locate_lanes,
     read_factor,
     store,
     unravel,
@@ -71,12 +72,10 @@ class Walk(NamedTuple):
 
 
 @triton.jit
-def _results(walk: Walk, first: tl.tensor, line: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
-    """Their `index` and `inside`."""
-    lane = first + tl.arange(0, LANES)[:, None]
-    digits = unravel(tl.minimum(lane, walk.lanes - 1), walk.counts)
-    index = [digits[position].to(tl.int32) for position in walk.digit_of]
-    live, at = lane < walk.lanes, index[-2] * walk.lines + line
+def _results(walk: Walk, lanes: tl.tensor, line: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
+    """The `index` and `inside` of some of a program's `LANES`."""
+    index, live = locate_lanes(walk, lanes[:, None], LANES)
+    at = index[-2] * walk.lines + line
     inside = [live for _ in index]
     return index[:-2] + [at, index[-1]], inside[:-2] + [live & (at < walk.height), live]
 
@@ -94,8 +93,7 @@ def unfold(
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
-    first = (tl.program_id(0).to(tl.int64) if walk.counts[0].magic is None else tl.program_id(0)) * LANES
-    index, inside = _results(walk, first, tl.arange(0, walk.lines)[None, :], LANES)
+    index, inside = _results(walk, tl.arange(0, LANES), tl.arange(0, walk.lines)[None, :], LANES)
     place, block = tl.cast(0, tl.uint32), ()
     for i in tl.static_range(len(BLOCK)):
         at = index[3 + i].to(tl.uint32)
@@ -104,7 +102,7 @@ def unfold(
     if exact is not None and is_spoilt(total.to(tl.float32)):
         for part in range(LANES // 128 * walk.lines):  # a few at a time, or this rare path would set the registers
             number = tl.cast(part, tl.int32)
-            few, live = _results(walk, first + number // walk.lines * 128, number % walk.lines, 128)
+            few, live = _results(walk, number // walk.lines * 128 + tl.arange(0, 128), number % walk.lines, LANES)
             finish(epilogue, targets, (add_terms(exact, tl.zeros([128, 1], tl.float32), few, live),), few, live, few)
     else:
         finish(epilogue, targets, (total,), index, inside, index)
