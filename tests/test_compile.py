@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+RUNTIME = "offline_runtime.py"
+
 
 def environment(**variables):
     return os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)} | variables
@@ -22,6 +24,10 @@ def finished(*args, script="offline.py", **variables):
 
 def offline(*args, **variables):
     return finished(*args, **variables).stdout
+
+
+def runtime(*args, **variables):
+    return offline(*args, script=RUNTIME, **variables)
 
 
 @pytest.mark.parametrize("call", ["conv", "conv_backward_data", "conv_backward_weight"])
@@ -133,42 +139,42 @@ def test_every_family_plans_layers_past_32_bits():
 @pytest.mark.once
 def test_several_processes_fill_one_cold_cache(tmp_path):
     with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(lambda _: offline("one_layer", TRITON_CACHE_DIR=tmp_path), range(4))) == {"tap_gemm\n"}
+        assert set(pool.map(lambda _: runtime("one_layer", TRITON_CACHE_DIR=tmp_path), range(4))) == {"tap_gemm\n"}
     made = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.cubin")}
-    offline("one_layer", TRITON_CACHE_DIR=tmp_path)
+    runtime("one_layer", TRITON_CACHE_DIR=tmp_path)
     assert made and made == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.cubin")}
 
 
 def test_every_kind_of_launch_can_be_sent_to_a_worker():
-    assert int(offline("shipped")) >= 250
+    assert int(runtime("shipped")) >= 250
 
 
 def test_a_kernel_s_cache_key_does_not_depend_on_which_was_met_first():
-    assert offline("cache_keys", "up") == offline("cache_keys", "down") != "[]\n"
+    assert runtime("cache_keys", "up") == runtime("cache_keys", "down") != "[]\n"
 
 
 @pytest.mark.parametrize(("fate", "made"), [("spared", 3), ("killed", 0)])
 def test_workers_fill_the_cache_and_the_caller_does_without_them(fate, made, tmp_path):
-    assert int(offline("side_by_side", fate, TRITON_CACHE_DIR=tmp_path)) == made
+    assert int(runtime("side_by_side", fate, TRITON_CACHE_DIR=tmp_path)) == made
 
 
 def test_enable_waits_for_its_kernels_or_lets_pytorch_serve(tmp_path):
-    assert offline("first_step", TRITON_CACHE_DIR=tmp_path).splitlines() == ["4 0 4", "1 0"]
+    assert runtime("first_step", TRITON_CACHE_DIR=tmp_path).splitlines() == ["4 0 4", "1 0"]
 
 
 def test_triton_may_be_told_to_keep_only_binaries(tmp_path):
-    assert offline("one_layer", TRITON_CACHE_DIR=tmp_path, TRITON_STORE_BINARY_ONLY="1") == "tap_gemm\n"
+    assert runtime("one_layer", TRITON_CACHE_DIR=tmp_path, TRITON_STORE_BINARY_ONLY="1") == "tap_gemm\n"
 
 
 def test_a_cache_that_cannot_be_written_costs_one_warning():
     folder = Path(__file__, "cache")  # root would ignore a folder's permissions
-    done = finished("one_layer", TRITON_CACHE_DIR=folder, CONVFORGE_CACHE_DIR=folder)
+    done = finished("one_layer", TRITON_CACHE_DIR=folder, CONVFORGE_CACHE_DIR=folder, script=RUNTIME)
     assert done.stdout == "tap_gemm\n"
     assert done.stderr.count("UserWarning") == 1 and "cannot keep kernels" in done.stderr
 
 
 @pytest.mark.parametrize("cause", ["unknown", "incomplete"])
 def test_a_triton_that_the_hopper_kernels_cannot_use_costs_one_warning(cause):
-    done = finished("without_gluon", cause)
+    done = finished("without_gluon", cause, script=RUNTIME)
     assert [name.partition("_")[0] for name in done.stdout.split()] == ["portable"] * 3
     assert done.stderr.count("UserWarning") == 1 and "portable kernels" in done.stderr

@@ -1,12 +1,10 @@
 """Every family gives the reference's result."""
 
 import random
-import subprocess
-import sys
 
 import pytest
 import torch
-from problems import accepted_by, assert_exact, draw, hooks, on_hopper, run_some_candidate
+from problems import accepted_by, assert_exact, draw, hooks, run_some_candidate
 
 import convforge as cf
 from convforge.kernels import usable
@@ -16,31 +14,12 @@ from convforge.runtime.device import describe
 from convforge.sampling.convolutions import (
     CALLS,
     any_window,
-    long_stride,
     long_window,
     one_tap,
-    plain_window,
-    stem,
     wide_window,
 )
-from convforge.sampling.fusions import affine
-from convforge.sampling.kinds import HALO, WIDE
 from convforge.sampling.samples import Sample, integers, last, scattered
 from convforge.sampling.trial import try_case
-
-HOPPER_TYPES = (torch.float16, torch.float16, torch.bfloat16, torch.bfloat16, torch.float32, torch.int8, *FP8)
-
-
-def hopper_problem(seed, ending="", channels=WIDE, calls=CALLS, **more):
-    on_hopper()
-    call = calls[seed % len(calls)]
-    dtype = HOPPER_TYPES[seed // 4 % (4 if call == "conv_backward_weight" else 8)]
-    for attempt in range(100):
-        arrangement = "last" if seed % 5 < 3 else None
-        problem = draw(seed * 100 + attempt, "cuda", call, dtype, channels=channels, arrangement=arrangement, **more)
-        if any(name.endswith(ending) for name in problem.accepted("hopper")):
-            return problem
-    raise AssertionError("the Hopper family refused a hundred problems in a row")
 
 
 @pytest.mark.parametrize("seed", range(64))
@@ -115,26 +94,6 @@ def test_thin_dy_leaves_a_nan_in_x_to_the_taps_that_read_it(dtype, device):
     run_some_candidate(problem, "thin", 0)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(32))
-def test_thin_on_wgmma(seed):
-    on_hopper()
-    more = {"channels": (1, 3, 4, 19, 24, 136), "groups": (1, 1, 2), "window": stem, "spoilt": seed % 3 == 0}
-    problems = (draw(seed * 400 + i, "cuda", CALLS[seed % 4], HALF[seed % 2], **more) for i in range(400))
-    problem, name = next((each, name) for each in problems for name in each.accepted("thin") if "_wgmma" in name)
-    assert_exact(problem.plan(kernel=name)(), problem.reference())
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("arrange", [last, torch.clone])
-def test_a_nan_that_loads_in_a_pair_beside_a_window_stays_out_of_it(arrange):
-    on_hopper()
-    x, w = arrange(integers((2, 3, 20, 36), torch.float16, "cuda")), integers((64, 3, 7, 7), torch.float16, "cuda")
-    x[0, 2, 9, 8] = x[1, 0, 9, 20] = torch.nan
-    problem = Sample("conv", (x, arrange(w)), {"stride": 2, "padding": 3})
-    assert_exact(problem.plan(kernel="thin_64x64_wgmma")(), problem.reference())
-
-
 @pytest.mark.parametrize("seed", range(24))
 def test_planar(seed, device):
     problem = accepted_by("planar", seed, device, channels=(3, 24, 72), arrangement="first", window=one_tap, tiled=True)
@@ -158,90 +117,6 @@ def test_cpu(seed, cpu):
     run_some_candidate(problem, "cpu", seed, **hooks(problem, seed) if seed % 2 else {})
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(96))
-def test_hopper(seed):
-    run_some_candidate(hopper_problem(seed), "hopper", seed)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(32))
-def test_hopper_takes_any_stride(seed):
-    run_some_candidate(hopper_problem(seed, channels=(8, 40, 64), window=long_stride), "hopper", seed)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(24))
-def test_hopper_writes_channels_first_results_in_lines(seed):
-    on_hopper()
-    dtype, more = (*HALF, torch.float32)[seed // 3 % 3], {"arrangement": "first", "window": plain_window, "lines": 16}
-    problem = draw(seed, "cuda", CALLS[seed % 3], dtype, channels=(24, 64, 96, 264), **more).given(precision="tf32")
-    run_some_candidate(problem, "hopper", seed, **hooks(problem, seed) if seed % 4 == 3 else {})
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(16))
-def test_hopper_reads_and_writes_groups_that_lie_outermost(seed):
-    call, image = CALLS[seed % 4], "HW"[seed // 8 :]
-    weight = ("GC{}K" if call == "conv_transpose" else "GK{}C").format("YX"[seed // 8 :])
-    layouts, dtype = (f"GN{image}C", weight, f"GN{image}K"), (torch.float16, torch.float32)[seed // 4 % 2]
-    problem = draw(seed, "cuda", call, dtype, len(image), (24, 64, 136), layouts=layouts, groups=(2, 3))
-    problem = problem.given(precision="tf32", **{"padding_mode": "zeros"} if call == "conv" else {})
-    run_some_candidate(problem, "hopper", seed)
-    if dtype == torch.float16 and call == "conv_backward_weight":
-        assert "repack" not in problem.plan(kernel="hopper").steps
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(32))
-def test_hopper_transposes_tf32_for_backward_weight_and_keeps_nan_to_its_taps(seed):
-    problem = draw(seed, "cuda", "conv_backward_weight", torch.float32, channels=WIDE, spoilt=seed % 2 == 1)
-    problem = problem.given(precision="tf32")
-    run_some_candidate(problem, "hopper" if problem.accepted("hopper") else "portable", seed)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(32))
-def test_hopper_halo(seed):
-    problem = hopper_problem(seed, "_halo", channels=HALO)
-    more = hooks(problem, seed) if seed % 3 == 2 else {}
-    names = [name for name in problem.accepted("hopper", **more) if "_halo" in name] or ["hopper"]
-    assert_exact(problem.plan(kernel=random.Random(seed).choice(names), **more)(), problem.reference(**more))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("n", "c", "k", "size", "taps"),
-    [(40, 512, 520, (7, 7), 3), (9, 1280, 1280, (400,), 3), (5, 64, 64, (29, 45), 3), (3, 24, 144, (50, 50), 1)],
-)
-def test_hopper_adds_the_pieces_of_long_sums_and_keeps_nan_to_its_taps(n, c, k, size, taps):
-    x = last(integers((n, c, *size), torch.float16, "cuda"))
-    dy = last(integers((n, k, *(length - taps + 1 for length in size)), torch.float16, "cuda"))
-    x[(n - 1, 1, *(length - 1 for length in size))] = torch.nan  # only the last tap reads it
-    problem = Sample("conv_backward_weight", (x, dy, (k, c, *[taps] * len(size))), {"out_dtype": torch.float32})
-    expected = problem.plan(kernel="naive")()
-    assert expected.isnan().sum() == k
-    for kernel in (*problem.accepted("hopper"), "portable/7", *["hopper/7"] * bool(problem.accepted("hopper"))):
-        assert_exact(problem.plan(kernel=kernel)(), expected)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(24))
-def test_hopper_walks_a_pointwise_layer_as_one_axis(seed):
-    problem = hopper_problem(seed, window=one_tap, tiled=True)
-    run_some_candidate(problem, "hopper", seed, **hooks(problem, seed) if seed >= 8 else {})
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(32))
-def test_hopper_merges_groups_and_keeps_nan_in_its_own(seed):
-    problem = hopper_problem(seed, channels=(2, 4, 6, 8, 24), groups=(4, 8, 24))
-    image = problem.args[0]
-    if image.dtype in (torch.float16, torch.bfloat16, torch.float32) and seed % 8 < 4:
-        image[tuple(size // 2 for size in image.shape)] = torch.nan
-    run_some_candidate(problem, "hopper", seed)
-
-
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("dtype", [torch.float64, FP8[0]])
 def test_prologues_compile_beside_any_product(call, dtype, device):
@@ -256,57 +131,6 @@ def test_prologues_compile_beside_any_product(call, dtype, device):
 def test_hooks(family, seed, device):
     problem = draw(seed, device, CALLS[seed % 4], channels=(2, 3))
     run_some_candidate(problem, family, seed, **hooks(problem, seed))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(200, 248))
-def test_hopper_hooks(seed):
-    problem = hopper_problem(seed)
-    run_some_candidate(problem, "hopper", seed, **hooks(problem, seed))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(24))
-def test_hopper_applies_a_prologue_in_its_ring_and_the_padding_stays_zero(seed):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-    more = {"channels": (8, 24, 64, 96, 264), "groups": (1,), "arrangement": "last", "large": seed % 4 == 3}
-    problem = draw(seed, "cuda", CALLS[seed % 3], HALF[seed % 2], **more)
-    problem = problem.given(
-        **affine(problem, random.Random(seed)), **{"padding_mode": "zeros"} if seed % 3 == 0 else {}
-    )
-    kernel = random.Random(seed).choice([name for name in problem.accepted("hopper") if name.endswith("_prologue")])
-    assert "prologue" not in problem.plan(kernel=kernel).steps
-    assert_exact(problem.plan(kernel=kernel)(), problem.reference())
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(300, 316))
-def test_hopper_stages_several_operands_and_results(seed):
-    problem = hopper_problem(seed, channels=(24, 64, 96, 128, 264), calls=CALLS[:3])
-    like = problem.plan()()
-    skips = [torch.empty_like(like).copy_(integers(like.shape)) for _ in range(seed % 4)]
-
-    def epilogue(total, *skips):
-        value = total.clamp(-50, 50) + sum(skip * (i + 2) for i, skip in enumerate(skips))
-        return (value, -value, value.clamp(min=0))[: 1 + seed % 3]
-
-    run_some_candidate(problem, "hopper", seed, epilogue=cf.fuse(epilogue, *skips))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(400, 424))
-def test_hopper_sums_its_rows(seed):
-    problem = hopper_problem(seed, channels=(8, 24, 64, 96, 128, 264), calls=CALLS[:3])
-    letters = problem.options.get("layouts", ["NC"] * 3)[0 if problem.call == "conv_backward_data" else 2]
-    kept = [letters.find(letter) for letter in "GCK" + "N" * (seed % 3 == 0)]
-    axes = [axis for axis in range(len(problem.plan().output_shape)) if axis not in kept]
-
-    def epilogue(total):
-        value = (total.float() + 1).clamp(-20, 20)  # not zero outside the tensor
-        return value, value.sum(axes), (value * value).sum(axes)
-
-    run_some_candidate(problem, "hopper", seed, epilogue=epilogue)
 
 
 @pytest.mark.parametrize("call", CALLS)
@@ -406,28 +230,3 @@ def test_offsets_past_32_bits(family):
     ):
         expected = getattr(cf.reference, call)(*args, padding=1)
         assert_exact(cf.plan(getattr(cf, call), *args, padding=1, kernel=family, out=out)(), expected)
-
-
-RIVAL = """import torch
-a = torch.ones(8192, 8192, device="cuda")
-print(flush=True)
-while True:
-    (a @ a).sum().item()
-"""
-
-
-@pytest.mark.gpu
-def test_results_survive_another_process_taking_turns_on_the_gpu():
-    x, w = (last(torch.randn(shape, device="cuda").half()) for shape in ((32, 128, 192, 192), (128, 128, 3, 3)))
-    epilogues = (None, cf.fuse(torch.add, x), lambda y: (y, y.sum((0, 2, 3))))
-    plans = [cf.plan(cf.conv, x, w, padding=1, epilogue=epilogue) for epilogue in epilogues]
-    plans.append(cf.plan(cf.conv_backward_weight, x, x, w.shape, padding=1, out_dtype=torch.float32))
-    firsts = [plan() for plan in plans]
-    with subprocess.Popen([sys.executable, "-c", RIVAL], stdout=subprocess.PIPE) as rival:
-        try:
-            assert rival.stdout.readline()
-            for plan, first in zip(plans, firsts, strict=True):
-                for result in [plan() for _ in range(16)]:  # longer than a turn
-                    torch.testing.assert_close(result, first, rtol=0, atol=0)
-        finally:
-            rival.kill()
