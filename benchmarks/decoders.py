@@ -57,8 +57,9 @@ def _figures(call: Callable[[], torch.Tensor], exact: torch.Tensor) -> str:
     error = (call() - exact).norm() / exact.norm()
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
+    resting = torch.cuda.memory_allocated()
     seconds = statistics.median(elapsed(call) for _ in range(3))
-    peak = f", peak {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB" if DEVICE == "cuda" else ""
+    peak = f", peak {(torch.cuda.max_memory_allocated() - resting) / 2**30:.2f} GiB" if DEVICE == "cuda" else ""
     return f"{seconds * 1e3:8.1f} ms, error {error:.2e}, first call {first:.1f} s{peak}"
 
 
