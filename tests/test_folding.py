@@ -200,3 +200,21 @@ def test_a_block_of_two_layers_is_channels_last_between_them(cpu):
     with torch.no_grad():
         torch.testing.assert_close(torch.compile(block, backend=folded(calls=calls))(x), block(x))
     assert calls[1][1][0].stride(1) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_frame_cache_is_copied_before_the_next_layer_runs(dynamic, cpu, monkeypatch):
+    def fn(x, w):
+        caches = []
+        for _ in range(3):
+            x = torch.cat([x[:, :, :2], x.flip(1)], 2)
+            caches.append(x[:, :, -2:].clone())
+            x = F.conv1d(x, w)
+        return x, caches
+
+    tensors, layers = [torch.randn(shape, dtype=torch.float64) for shape in ((2, 8, 9), (8, 8, 3))], []
+    monkeypatch.setattr(folding, "compile_ahead", layers.extend)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(fn, backend=folded(), dynamic=dynamic)(*tensors), fn(*tensors))
+    caches = layers[0].graph.output_node().args[0][1:]
+    assert [cache < layer for cache, layer in zip(caches, layers, strict=True)] == [True] * 3

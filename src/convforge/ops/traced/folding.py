@@ -17,7 +17,7 @@ from ...problem.geometry import Operation, Options, Role, resolve_with_order
 from ...problem.layout import Layout, channels_last_order, parse_pool_layout
 from ...problem.pool import result_order
 from ...signatures import Request
-from . import arranging, batching, overflow, prologues, reductions
+from . import arranging, batching, ordering, overflow, prologues, reductions
 from .ahead import compile_ahead, runs_prologue_inside
 from .nodes import VAR_MEAN, aten, erase_unused, hint, in_memory, insert, replace, value
 from .operators import CALL, FUSED, UNDISPATCHED
@@ -65,6 +65,7 @@ def fold(graph: Graph) -> None:
             if not call._erased:
                 _fold_call(call, rearranging)
         batching.batch_results(graph)
+    ordering.hoist_partial_copies(graph)
     compile_ahead(graph.find_nodes(op="call_function", target=FUSED))
 
 
