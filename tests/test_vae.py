@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -10,8 +11,11 @@ import torch.nn.functional as F
 
 import convforge as cf
 from convforge import ops
+from convforge.nn.eager import scopes
 from convforge.nn.vae import attention
 from convforge.ops import lookup
+from convforge.ops.call import Launcher
+from convforge.runtime import workers
 
 diffusers = pytest.importorskip("diffusers")
 pytestmark = pytest.mark.filterwarnings("error:convforge does not fuse")
@@ -89,6 +93,35 @@ def test_a_second_call_plans_nothing(name, where, monkeypatch):
         first = round_trip(fused, x)
         monkeypatch.delattr(lookup, "describe")
         assert all(map(torch.equal, first, round_trip(fused, x)))
+
+
+@pytest.mark.parametrize("name", ["kl", "wan-2.1"])
+def test_a_new_size_starts_every_compile_before_it_runs_a_block(name, where, monkeypatch):
+    _, fused, x = made(name, where)
+    events, launch = [], Launcher.__call__
+    monkeypatch.setattr(scopes, "in_converted_model", lambda: False)
+    monkeypatch.setattr(workers, "start", lambda *args: events.append("start") or [])
+    monkeypatch.setattr(Launcher, "__call__", lambda *args: events.append("launch") or launch(*args))
+    with torch.no_grad():
+        for image in (x, x, x[..., :8]):
+            fused.encode(image)
+    calls = events.count("launch") // 3
+    assert calls and events == ["start"] * calls + ["launch"] * 2 * calls + ["start"] * calls + ["launch"] * calls
+
+
+def test_hooks_and_dropout_meet_no_dry_run(where):
+    vae, fused, x = made("kl", where)
+    seen = []
+    with torch.no_grad(), fused.encoder.mid_block.register_forward_hook(lambda layer, inputs, y: seen.append(y)):
+        fused.encode(x)
+    assert len(seen) == 1
+    results = []
+    for model in (fused, vae):
+        model.decoder.mid_block.resnets[0].dropout = torch.nn.Dropout(0.5)
+        torch.manual_seed(0)
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            results.append((model.decode(x[:, [0, 1, 2, 0]]).sample.shape, torch.rand(4, device=where).tolist()))
+    assert results[0] == results[1]
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -183,6 +216,8 @@ def test_tracers_see_diffusers_own_code(where, fused_calls, fresh_dynamo):
     latents = torch.randn(1, 4, 3, 3, device=where, dtype=torch.float64)
     with torch.no_grad():
         compiled = torch.compile(fused.decoder, backend="eager", fullgraph=True)
+        whole = torch.compile(lambda z: fused.decode(z).sample, backend="eager", fullgraph=True)
+        assert_same(whole(latents), vae.decode(latents).sample)
         for traced in (compiled, torch.export.export(fused.decoder, (latents,)).module()):
             assert_same(traced(latents), vae.decoder(latents))
     assert not fused_calls

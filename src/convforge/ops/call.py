@@ -1,9 +1,11 @@
 """A call that has been described and planned, and is ready for any tensors of the same description."""
 
+import contextlib
+import contextvars
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +18,8 @@ from ..problem.geometry import Geometry
 from ..problem.norm import NormGeometry
 from ..problem.pool import PoolGeometry
 from ..runtime.launchers import Runner, allocator
+
+_dry_jobs: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("dry_jobs", default=None)
 
 
 class Output(NamedTuple):
@@ -89,7 +93,12 @@ class Call:
 
     def launch(self, tensors: list[torch.Tensor], outs: Sequence[torch.Tensor | None] = ()) -> list[torch.Tensor]:
         if self.program is not None and self._has_data:
-            return self.launcher(tensors, outs)
+            if (jobs := _dry_jobs.get()) is None:
+                return self.launcher(tensors, outs)
+            from ..runtime import workers
+
+            jobs += workers.start(self.program.launches, self.program.device)
+            return _results(allocator(self.device), self.outputs, outs)
         results = _results(allocator(self.device), self.outputs, outs)
         kinds = [member.kind for member in self.function.trace.members] + ["sum"] * len(results)
         # A sum of nothing is 0, and a mean of nothing is NaN.
@@ -98,3 +107,17 @@ class Call:
 
 def _results(allocate: Any, outputs: Sequence[Output], outs: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
     return [allocate(*output) if out is None else out for output, out in itertools.zip_longest(outputs, outs)]
+
+
+@contextlib.contextmanager
+def dry_run() -> Iterator[None]:
+    """The block's calls write nothing, and their kernels compile side by side. Leaving it waits for those."""
+    from ..runtime import workers
+
+    jobs: list[Any] = []
+    token = _dry_jobs.set(jobs)
+    try:
+        yield
+    finally:
+        _dry_jobs.reset(token)
+    workers.finish([*{job.future: job for job in jobs}.values()])
