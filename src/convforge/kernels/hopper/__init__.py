@@ -37,11 +37,11 @@ def _fault(problem: ConvProblem, device: Device) -> str | None:
 def _with_passes(
     replies: list[Offer | Refusal], problem: ConvProblem, device: Device, a: bool, b: bool
 ) -> list[Offer | Refusal]:
-    """A signal's halo leaves no lines to store. A pointwise layer pays for its result in any case: memory binds it,
-    which these rates leave out and the planar family's do not."""
+    """A signal's halo leaves no lines to store. A layer whose windows do not overlap pays for its result in any case:
+    memory binds it, which these rates leave out and the other families' do not."""
     from .stores import in_lines
 
-    if not in_lines(problem) or is_pointwise(problem):
+    if not in_lines(problem) or all(axis.filter <= axis.stride for axis in problem.window):
         return with_passes(replies, problem, device, a, b)
     apart = [len(problem.window) == 1 and each.name.endswith("_halo") for each in replies]
     pairs = zip(replies, apart, strict=True)
