@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import convforge as cf
+from convforge.nn import enabling
 from convforge.nn.eager import override, replay, routes
 from convforge.planning import program
 from convforge.runtime import cuda, launchers
@@ -106,6 +107,22 @@ def test_a_repeated_step_skips_python_and_gives_the_same_bits(in_python, device,
         torch.testing.assert_close(replayed, step(model, inputs[1]), rtol=0, atol=0, check_stride=True)
         assert len(in_python) == 12
     torch.testing.assert_close(replayed, step(model, inputs[1]), rtol=0.02, atol=0.05)
+
+
+def test_a_converted_model_is_replayed_and_the_same_calls_of_another_are_not(in_python, device, monkeypatch):
+    plain, x = network(device), torch.randn(2, 8, 4, 4, device=device)
+    theirs = step(plain, x)
+    monkeypatch.setattr(enabling, "_any_converted", False)
+    model = cf.convert(copy.deepcopy(plain))
+    ours = [step(model, x) for _ in range(2)][-1]
+    in_python.clear()
+    replay.collect()
+    torch.testing.assert_close((step(model, x), step(plain, x)), (ours, theirs), rtol=0, atol=1e-6)
+    assert not in_python and sum(calls for _, calls in replay._served()) == 12
+    with cf.enable() as usage:
+        step(plain, x)
+    step(plain, x)
+    assert not in_python and usage.taken == 12 and not [*replay._served()]
 
 
 def test_calls_that_differ_in_anything_are_told_apart(in_python, device):

@@ -21,6 +21,18 @@ _replaying = False
 _retired: collections.deque[Any] = collections.deque(maxlen=4096)  # another thread may be on its way into one
 
 
+def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Between a compiled model's graphs, Dynamo would trace it."""
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+    return function
+
+
+# For `replay.cpp`. As an operator, it passes on what is raised in it, such as a KeyboardInterrupt.
+_questions = torch.library.Library("convforge", "FRAGMENT")
+_questions.define("in_converted_model() -> bool")
+_questions.impl("in_converted_model", _untraced(scopes.in_converted_model), "CPU")
+
+
 def _kernel(name: str, theirs: Any, replayable: bool) -> Callable[..., Any]:
     def kernel(keys: Any, *args: Any) -> Any:
         if torch._C._has_torch_function(args):  # a subclass has had its turn, above the dispatcher
@@ -38,20 +50,18 @@ def _kernel(name: str, theirs: Any, replayable: bool) -> Callable[..., Any]:
             made, outcome = [], route.failed(error)
         scopes.count(active, outcome)
         results = made if not made or route.finish is None else route.finish(args, made)
-        if replayable and active:
+        if replayable:
             if _replaying and outcome is route.outcome and route.calls is None:
                 replay.learn(route, name, args, made, results)
             elif not _replaying and replay.load():
                 with lock:
-                    if scopes.active:
+                    if _library is not None:
                         install()
         if not made:
             return theirs(keys, *args)
         return results[0] if len(results) == 1 else tuple(results)
 
-    # Between a compiled model's graphs, Dynamo would trace it.
-    set_code_exec_strategy(kernel.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
-    return kernel
+    return _untraced(kernel)
 
 
 def _register(library: torch.library.Library, name: str, key: str) -> None:
@@ -67,9 +77,9 @@ def _register(library: torch.library.Library, name: str, key: str) -> None:
 
 
 def install() -> None:
-    """Only `enable` replays calls, since it takes Python to see whether a converted model has made one."""
     global _library, _replaying
-    replays = replay.library is not None and bool(scopes.active)
+    if replays := replay.library is not None:
+        replay.library.serve_everywhere(bool(scopes.active))
     if _library is not None and replays == _replaying:
         return
     remove()

@@ -10,6 +10,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <cuda.h>
 
+#include <atomic>
 #include <bit>
 #include <cstring>
 
@@ -56,6 +57,7 @@ struct State {
   decltype(&cuTensorMapReplaceAddress) replace_address;
   decltype(&cuCtxGetCurrent) get_context;
   std::vector<c10::RegistrationHandleRAII> registrations;
+  std::atomic<bool> everywhere = false;  // under `enable`. Otherwise only the calls of converted models are wanted
   std::mutex mutex;  // over the rest
   std::unordered_map<c10::OperatorHandle, std::shared_ptr<Beneath>> beneath;
   std::unordered_map<std::string, std::shared_ptr<Route>> routes;
@@ -182,6 +184,15 @@ void ask_python(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::St
   state.routes[key] = route;
 }
 
+// Only Python can see who made a call. Asking it costs a small part of what serving the call there would.
+bool is_wanted() {
+  if (state.everywhere) return true;
+  static const auto question = c10::Dispatcher::singleton().findSchemaOrThrow("convforge::in_converted_model", "");
+  c10::Stack answer;
+  question.getComputedKernelForDispatchKey(c10::DispatchKey::CPU).callBoxed(question, {}, &answer);
+  return answer.back().toBool();
+}
+
 void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   const auto args = torch::jit::last(*stack, op.schema().arguments().size());
   const std::string key = key_of(op, args);
@@ -189,6 +200,7 @@ void kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack*
   const auto found = state.routes.find(key);
   const auto route = found == state.routes.end() ? nullptr : found->second;
   lock.unlock();
+  if (route && !is_wanted()) return beneath(op)->theirs.callBoxed(op, keys, stack);
   std::vector<at::Tensor> made;
   if (!route || !(route->launches.empty() || run(*route, args, made))) return ask_python(op, keys, stack, key);
   lock.lock();
@@ -239,6 +251,8 @@ void cover(const char* name, const char* key) {
   state.registrations.push_back(c10::Dispatcher::singleton().registerImpl(
       op.operator_name(), c10::parseDispatchKey(key), ours, std::nullopt, nullptr, "convforge"));
 }
+
+void serve_everywhere(bool everywhere) { state.everywhere = everywhere; }
 
 void uncover() { state.registrations.clear(); }
 

@@ -28,6 +28,7 @@ _SIGNATURES = {
     "use_driver": [c_void_p] * 3,
     "keep_theirs": [c_char_p] * 2,
     "cover": [c_char_p] * 2,
+    "serve_everywhere": [c_bool],
     "add_launch": [c_void_p, *[c_uint] * 4, *[c_void_p, c_size_t] * 3],
     "learn": [c_int64, c_int64, c_bool],
 }

@@ -34,7 +34,7 @@ def count(scopes: Iterable[Scope], outcome: Outcome, calls: int = 1) -> None:
 
 
 def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(3)
+    frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         yield frame
         frame = frame.f_back
