@@ -154,14 +154,15 @@ def all_inside(inside: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _turn(tile: tl.tensor, like: tl.tensor) -> tl.tensor:
-    return tl.broadcast(tile, like)[0].permute(1, 0)
+    """With a third axis, since a tile whose shape and order are another's would get that one's vectors too."""
+    return tl.broadcast(tile, like)[0].permute(1, 0)[None]
 
 
 @triton.jit
 def load(view: View, index: tl.tuple, inside: tl.tuple, outside: tl.tensor = 0.0) -> tl.tensor:
     pointer, mask = address(view, index, inside)
     if view.turned and _can_turn(pointer.type):
-        bits = tl.load(pointer.permute(1, 0), _turn(mask, pointer), outside).permute(1, 0)
+        bits = tl.load(_turn(pointer, pointer), _turn(mask, pointer), outside).permute(0, 2, 1).reshape(pointer.shape)
     else:
         bits = tl.load(pointer, mask, outside)
     return decode(bits, view.dtype)
@@ -172,7 +173,7 @@ def put(view: View, value: tl.tensor, index: tl.tuple, inside: tl.tuple, offset:
     pointer, mask = address(view, index, inside)
     pointer, bits = pointer + offset, encode(value, view.dtype, pointer.dtype.element_ty)
     if view.turned and _can_turn(pointer.type):
-        tl.store(pointer.permute(1, 0), _turn(bits, pointer), _turn(mask, pointer))
+        tl.store(_turn(pointer, pointer), _turn(bits, pointer), _turn(mask, pointer))
     else:
         tl.store(pointer, bits, mask)
 
