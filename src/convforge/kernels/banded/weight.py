@@ -94,10 +94,12 @@ def _store_taps(
     taps: tl.tuple,
     sums: tl.tuple,
     wanted: tl.tuple,
+    attempt: tl.tensor,
 ) -> None:
     """Those of a chunk from `wanted[0]` to `wanted[1]`. Those of a signal run on through its windows."""
     last: tl.constexpr = len(job.axes) - 1
-    pair, along, result = T.grid(T.filters)
+    # Adding this zero keeps the compiler from working out the addresses before the sum, and spilling in its loop.
+    pair, along, result = [each + (attempt >> 30) for each in T.grid(T.filters)]
     group = lane * job.shape.groups + pair // (job.shape.depth * job.shape.columns)
     channel, column = pair // job.shape.columns % job.shape.depth, pair % job.shape.columns
     exists = (group < job.groups) & (column < job.columns) & (channel < job.depth)
@@ -147,5 +149,5 @@ def banded_weight(job: Job, T: Tools, epilogue: Hook, targets: tl.tuple, chunk_t
         if (attempt == 0) & is_spoilt(total):
             attempts += chunk_taps
         else:
-            _store_taps(job, T, epilogue, targets, part, lane, taps, sums, (lowest, highest))
+            _store_taps(job, T, epilogue, targets, part, lane, taps, sums, (lowest, highest), attempt)
         attempt += 1
