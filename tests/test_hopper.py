@@ -16,11 +16,13 @@ from convforge.sampling.convolutions import (
     one_tap,
     plain_window,
     stem,
+    unstrided,
 )
 from convforge.sampling.fusions import affine
 from convforge.sampling.kinds import HALO, WIDE
 from convforge.sampling.samples import Sample, integers, last
 
+STACKED = "hopper_256x32_pingpong_stacked_halo"
 HOPPER_TYPES = (torch.float16, torch.float16, torch.bfloat16, torch.bfloat16, torch.float32, torch.int8, *FP8)
 
 
@@ -105,6 +107,18 @@ def test_hopper_halo(seed):
     more = hooks(problem, seed) if seed % 3 == 2 else {}
     names = [name for name in problem.accepted("hopper", **more) if "_halo" in name] or ["hopper"]
     assert_exact(problem.plan(kernel=random.Random(seed).choice(names), **more)(), problem.reference(**more))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(20))
+def test_hopper_has_a_halo_along_two_axes(seed):
+    on_hopper()
+    dtype = (*HALF, torch.float32)[seed // 3 % 3]
+    more = {"channels": (8, 16, 24, 32, 64), "window": unstrided, "large": seed % 4 == 0, "spoilt": seed % 5 == 0}
+    drawn = (draw(seed * 100 + i, "cuda", CALLS[seed % 3], dtype, 2 + seed % 2, **more) for i in range(100))
+    problems = (each.given(precision="tf32", **hooks(each, seed) if seed % 5 == 2 else {}) for each in drawn)
+    problem = next(each for each in problems if STACKED in each.accepted("hopper"))
+    assert_exact(problem.plan(kernel=STACKED)(), problem.reference())
 
 
 @pytest.mark.gpu
@@ -214,3 +228,19 @@ def test_results_survive_another_process_taking_turns_on_the_gpu():
                     torch.testing.assert_close(result, first, rtol=0, atol=0)
         finally:
             rival.kill()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", [cf.conv, cf.conv_transpose])
+@pytest.mark.parametrize(
+    ("shape", "k", "groups"),
+    [((9, 32, 90, 105), 24, 1), ((40, 120, 21, 30), 120, 5), ((1, 32, 43, 45, 47), 32, 1)],
+)
+def test_a_filter_that_stays_in_the_ring_serves_every_later_tile(call, shape, k, groups):
+    on_hopper()
+    x = last(integers(shape, torch.float16, "cuda"))
+    outer, inner = (k, shape[1]) if call is cf.conv else (shape[1], k)
+    w = last(integers((outer, inner // groups, *[3] * (len(shape) - 2)), torch.float16, "cuda"))
+    plans = [cf.plan(call, x, w, padding=1, groups=groups, kernel=kernel) for kernel in (STACKED, "portable")]
+    assert plans[0]._call.program.launches[-1].args[0].kept
+    assert_exact(plans[0](), plans[1]())

@@ -14,6 +14,7 @@ _GATHERS_PER_CYCLE = 32
 PASS_SECONDS = 1.4e-6  # of a kernel that has next to nothing to do
 HOPPER_LAUNCH_SECONDS = 2.1e-6
 HOPPER_REDUCE_SECONDS = 1.6e-6  # its launch overlaps the main kernel's end
+STACKED_SECONDS = 1.0e-6  # to fill the first slot of a tile with two halos
 BANDED_SECONDS = 5.0e-6  # to gather its bands, and to wait for its first row
 SPLIT_SECONDS = 4.0e-6  # of a split sum's second kernel, and of sums that leave in 32 bits
 

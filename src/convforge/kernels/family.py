@@ -46,7 +46,7 @@ class Offer(NamedTuple):
     rate: float  # estimated seconds for one window position, on a full GPU
     size_class: int = 0
     fusion_rate: float = 0  # the part of `rate` that the epilogue adds, where the family estimates it
-    by_size: bool = False  # whether only some sizes of the layer get this offer, which so has no say in its family
+    by_size: bool = False  # whether it suits only some sizes of the layer, and so has no say in its family
     inner: str = ""  # of a rewrite: the family that runs its inner problem
     passes: float = 0  # seconds of the passes around its kernel
 

@@ -27,6 +27,10 @@ def plain_window(rng: Random, rank: int) -> list[list[int]]:
     return [[rng.randint(2, 9 - 2 * rank) for _ in range(rank)], rng.choices((1, 1, 2, 3), k=rank), [1] * rank]
 
 
+def unstrided(rng: Random, rank: int) -> list[list[int]]:
+    return [rng.choices((2, 3, 3, 4), k=rank), [1] * rank, [1] * rank]
+
+
 def stem(rng: Random, rank: int) -> list[list[int]]:
     taps = [*(rng.randint(1, 9 - 2 * rank) for _ in range(rank - 1)), rng.randint(3, 7)]
     return [taps, [rng.randint(1, 2)] * rank, [1] * rank]

@@ -13,11 +13,11 @@ from ..planning.program import Program, program_for
 from ..problem import Problem, dtypes
 from ..runtime.device import Device
 from . import convolutions, norms, pools, tensors
-from .convolutions import long_stride, long_window, one_tap, patches, plain_window, stem, wide_window
+from .convolutions import long_stride, long_window, one_tap, patches, plain_window, stem, unstrided, wide_window
 from .fusions import FUSIONS, affine, converted, residual, statistics
 from .samples import ARRANGEMENTS, TYPES, Dice, Sample
 
-KINDS = 156
+KINDS = 164
 _NEW_LAYERS, _NEW_IMAGES = 4, 20  # that a case tries before it keeps its kind's own sizes
 _ARRANGED = ("last", "last", "named", *ARRANGEMENTS)
 WIDE = (3, 20, 8, 24, 32, 64, 72, 96, 128, 192, 264)
@@ -129,6 +129,8 @@ _SOURCES: tuple[tuple[str, Draw], ...] = (
     ("_prologue", _half(_with_prologue, channels=WIDE, groups=(1,), arrangement="last")),
     ("banded_1x", _half(_convolution, channels=(1,), groups=(1, 3), window=wide_window)),
     ("_wgmma", _half(_convolution, channels=(1, 3, 4, 10, 19, 24, 64, 136), groups=(1, 1, 2), window=stem)),
+    ("_stacked_halo", _convolution(channels=HALO, window=unstrided)),
+    ("_stacked_halo", _convolution(channels=(8, 16, 24), groups=(2, 4, 6), window=unstrided, arrangement="last")),
 )
 
 
@@ -177,7 +179,7 @@ def _binaries(program: Program) -> set[Hashable]:
 def kind_of(seed: int, number: int, device: Device) -> Kind:
     """Where the device has no such candidate, another stands in."""
     wanted, draw = _SOURCES[number % len(_SOURCES)]
-    if wanted in ("hopper", "_halo", "_prologue", "_wgmma") and not device.hopper:
+    if wanted.endswith(("hopper", "_halo", "_prologue", "_wgmma")) and not device.hopper:
         wanted, draw = "portable", _NARROW if device.backend == "interpreter" else draw
     for attempt in range(1 if device.backend == "cpu" else 80):
         kind = Kind(f"{seed} {number} {attempt}", draw, (seed + number + attempt // 20) % 4, device)

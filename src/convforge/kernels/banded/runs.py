@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from ...runtime.gluon import copy_async, sync_warps
 from ..common.access import View
-from ..common.fragments import beside, grid, in_slices, in_vectors, shuffle
+from ..common.fragments import accumulator_layout, beside, grid, in_slices, in_vectors, shuffle
 
 
 @gluon.jit
@@ -47,7 +47,7 @@ def multiply_each(left: gl.tensor, slot: gl.shared_memory_descriptor, sums: gl.t
 @gluon.jit
 def multiply_all(left: gl.tensor, slot: gl.shared_memory_descriptor, sums: gl.tuple, fresh: gl.tensor) -> gl.tuple:
     """wgmma reads through another proxy, which sees `fresh` bands only after a fence."""
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, slot.shape[0], 16])
+    layout: gl.constexpr = accumulator_layout(4, slot.shape[0])
     n: gl.constexpr = sums[0].shape[2]
     if fresh:
         hopper.fence_async_shared()

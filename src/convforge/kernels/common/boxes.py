@@ -83,17 +83,25 @@ class Limits:
 class Halo:
     """Along one axis, a box is read once with enough extra slabs for a run of taps.
 
-    That axis lies outermost in the tile, so each tap of the run is the same rows, moved by whole slabs.
+    That axis lies outermost in the tile, so each tap of the run is the same rows, moved by whole slabs. With a halo
+    along an `outer` axis too, that holds for each block of the tile: its rows at one position of that axis.
     """
 
     axis: int  # among the sweeps
     run: int
     box: int
     dilation: int
+    outer: "Halo | None" = None
 
     @property
     def slabs(self) -> int:
+        """Positions that are read along its own axis."""
         return self.box + (self.run - 1) * self.dilation
+
+
+def nested(halo: Halo | None) -> tuple[Halo, ...]:
+    """The halo along each axis that has one, outermost first."""
+    return () if halo is None else (*nested(halo.outer), halo)
 
 
 @dataclass(frozen=True)
@@ -108,12 +116,13 @@ class Cover:
     @property
     def order(self) -> list[int]:
         """Of the axes in a tile's rows, outermost first."""
-        return sorted(range(len(self.box)), key=lambda axis: self.halo is None or axis != self.halo.axis)
+        return [*dict.fromkeys((*(each.axis for each in nested(self.halo)), *range(len(self.box))))]
 
     @property
     def runs(self) -> list[int]:
         """Taps that a step takes along each axis."""
-        return [self.halo.run if self.halo and axis == self.halo.axis else 1 for axis in range(len(self.box))]
+        runs = {each.axis: each.run for each in nested(self.halo)}
+        return [runs.get(axis, 1) for axis in range(len(self.box))]
 
     @property
     def phases(self) -> int:
@@ -130,6 +139,17 @@ class Cover:
     @property
     def overhangs(self) -> bool:
         return any(sweep.length % box for sweep, box in zip(self.sweeps, self.box, strict=True))
+
+    @property
+    def skips(self) -> bool:
+        """Whether some box may leave out a step, since that sees only padding."""
+
+        def whole(sweep: Sweep, box: int, run: int) -> bool:
+            first = (box - 1) * sweep.step + (run - 1) * sweep.dilation - sweep.shift  # the first step's last position
+            last = (sweep.boxes(box) - 1) * box * sweep.step + (sweep.taps - run) * sweep.dilation - sweep.shift
+            return sweep.phases == 1 and first >= 0 and last < sweep.source
+
+        return not all(map(whole, self.sweeps, self.box, self.runs))
 
     def axes(self) -> tuple[TapAxis, ...]:
         phased, order = self.phases > 1, self.order
@@ -190,12 +210,13 @@ def _best(
 ) -> Cover:
     batch, *spatial = [_extents(sweep, limits) for sweep in sweeps]
     shapes: list[tuple[tuple[int, ...], int, float, int]] = [((), pixels, 1, 1)]  # with the images that fill each
+    fixed = {each.axis: each.box for each in nested(halo)}
     for axis, extents in enumerate(spatial, 1):
         shapes = [
             ((*inner, box), images // box, visits * more_visits, boxes * more_boxes)
             for inner, images, visits, boxes in shapes
             for box, (more_visits, more_boxes) in extents.items()
-            if box <= images and (halo is None or axis != halo.axis or box == halo.box)
+            if box <= images and box == fixed.get(axis, box)
         ]
     taps = math.prod(sweep.taps / sweep.phases for sweep in sweeps)
 
@@ -221,6 +242,11 @@ def fits_one_image(problem: ConvProblem, pixels: int, limits: Limits) -> bool:
     return pixels <= math.prod(max(_extents(sweep, limits)) for sweep in sweeps(problem)[1:])
 
 
+def sums_each_image(problem: ConvProblem) -> bool:
+    """Such a sum can be taken inside the tile only if the box stays in one image."""
+    return any(1 not in r.summed and set(range(3, len(problem.sizes))) <= set(r.summed) for r in problem.results)
+
+
 def cover(
     problem: ConvProblem,
     pixels: int,
@@ -234,8 +260,6 @@ def cover(
         return _best(sweeps(problem), pixels, limits, False, 1, False, halo)
     # Channels-first tensors are read and written along the last axis, a 32-byte sector at a time.
     lines = [32 // r.tensor.dtype.itemsize for r in problem.results if not r.summed and r.tensor.strides[-1] == 1]
-    # A sum over each image can be taken inside the tile only if the box stays in one image.
-    per_image = any(1 not in r.summed and set(range(3, len(problem.sizes))) <= set(r.summed) for r in problem.results)
     batch, *outer, last = sweeps(problem)
     along = (replace(batch, seamed=True) if one_image else batch, *outer, replace(last, least=run) if run > 1 else last)
-    return _best(along, pixels, limits, True, max(lines, default=1), per_image, halo)
+    return _best(along, pixels, limits, True, max(lines, default=1), sums_each_image(problem), halo)

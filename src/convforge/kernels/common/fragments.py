@@ -5,6 +5,19 @@ from triton.experimental.gluon import language as gl
 
 
 @gluon.constexpr_function
+def accumulator_layout(warps: int, width: int, bits: int = 16) -> gl.NVMMADistributedLayout:
+    """Of wgmma's sums, whose operands have so many `bits`."""
+    columns = min(width, 128) if bits == 8 else width  # Triton's int8 wgmma stops short of 256
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // bits])
+
+
+@gluon.constexpr_function
+def operand_layout(warps: int, width: int, bits: int = 16) -> gl.DotOperandLayout:
+    """Of its first operand, in registers."""
+    return gl.DotOperandLayout(0, accumulator_layout(warps, width, bits), 32 // bits)
+
+
+@gluon.constexpr_function
 def in_vectors(columns: int, vector: int) -> gl.BlockedLayout:
     """Of four warps, whose lanes follow the rows of a matrix."""
     return gl.BlockedLayout([1, vector], [32 * vector // columns, columns // vector], [4, 1], [1, 0])
@@ -41,4 +54,15 @@ def beside(parts: gl.tuple) -> gl.tensor:
     else:
         left, right = beside(parts[: len(parts) // 2]), beside(parts[len(parts) // 2 :])
         matrix = gl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
+    return matrix
+
+
+@gluon.jit
+def below(parts: gl.tuple) -> gl.tensor:
+    """Each matrix under the one before."""
+    if len(parts) == 1:
+        matrix = parts[0]
+    else:
+        upper, lower = below(parts[: len(parts) // 2]), below(parts[len(parts) // 2 :])
+        matrix = gl.join(upper, lower).permute(2, 0, 1).reshape(2 * upper.shape[0], upper.shape[1])
     return matrix

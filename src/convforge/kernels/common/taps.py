@@ -149,9 +149,9 @@ def box_origin(axes: tl.tuple, number: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def outermost(corner: tl.tuple, AXIS: tl.constexpr) -> tl.tuple:
-    """Coordinates in the order of a box that has `AXIS` outermost."""
-    return (corner[AXIS],) + corner[:AXIS] + corner[AXIS + 1 :]
+def in_order(corner: tl.tuple, ORDER: tl.tuple) -> tl.tuple:
+    """Coordinates as a tensor map takes them, whose axes are those of a tile's rows."""
+    return [corner[axis] for axis in ORDER]
 
 
 @triton.jit

@@ -46,6 +46,7 @@ class Step:
     apart: bool = False  # whether the program reads what no other does at the time
     rewritten: float = 0  # bytes, by a prologue
     rewriting: float = 0  # cycles of that
+    reread: float = 1  # the share of the multiplies that read their first operand from shared memory
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def prologue_cycles(expression: Expression) -> float:
 def _step_cycles(tile: TileConfig, step: Step) -> float:
     multiplies = tile.m // 64 * step.depth_bytes / 32  # wgmma takes 64 rows by 32 bytes of depth
     tensor_cores = multiplies * tile.n / 2 + step.promotions * tile.m * tile.n * _PROMOTION_CYCLES
-    shared = multiplies * 32 * (64 * len(tile.widths) + tile.n) / _SHARED_BYTES_PER_CYCLE
+    shared = multiplies * 32 * (64 * len(tile.widths) * step.reread + tile.n) / _SHARED_BYTES_PER_CYCLE
     if step.squares:  # shared memory is then the limit, so what TMA writes counts too
         shared += (step.squares * _SQUARE_BYTES + step.rows * 128) / _SHARED_BYTES_PER_CYCLE
     tma = step.rows * (_UNSHARED_ROW_CYCLES if step.apart else _ROW_CYCLES) + step.ragged_rows * _RAGGED_ROW_CYCLES

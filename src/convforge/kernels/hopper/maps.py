@@ -13,7 +13,7 @@ from ...problem.geometry import Direction
 from ...problem.strided import VECTOR_BYTES, Strided
 from ...runtime.steps import Pointer, TensorMap
 from ..common.arguments import CHANNELS
-from ..common.boxes import Cover, Limits
+from ..common.boxes import Cover, Limits, nested
 from ..common.planes import PIXELS, is_pointwise
 from ..common.staging import repeats_input
 
@@ -139,10 +139,9 @@ def image(
 def source(tensor: Strided, cover: Cover, channels: int, tf32: bool = False) -> TensorMap:
     """Copies what a box reads at one step."""
     plain = image(tensor, cover, [sweep.step for sweep in cover.sweeps], channels, tf32)
-    if cover.halo is None:
-        return plain
-    slab = (*plain.block[:-2], plain.block[-2] // cover.halo.box, channels)
-    return replace(plain, box=(cover.halo.slabs, *plain.box[1:]), block=slab)
+    halos = nested(cover.halo)
+    slab = (*plain.block[:-2], plain.block[-2] // math.prod(each.box for each in halos), channels)
+    return replace(plain, box=(*(each.slabs for each in halos), *plain.box[len(halos) :]), block=slab)
 
 
 def plane(tensor: Strided, pixels: int, channels: int) -> TensorMap:

@@ -18,9 +18,10 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ...runtime.gluon import run_roles, sync_warps
 from ..common.access import await_inputs
-from ..common.fragments import in_slices
+from ..common.fragments import accumulator_layout, in_slices
 
 TRANSFORMERS = gl.constexpr(3)
+BLOCK_ROWS = gl.constexpr(64)  # of one wgmma
 
 
 class Config(NamedTuple):
@@ -37,11 +38,13 @@ class Config(NamedTuple):
     consumers: Any
     consumer_registers: Any
     producer_registers: Any
-    parts: Any  # multiplies in one step
+    parts: Any  # of a step
+    products: Any  # in one part
     slabs: Any  # of the operand that has a halo, in one slot; 1 without
     ring_slabs: Any  # in all slots, and any that pad them
     slab_rows: Any
     from_registers: Any  # whether the consumers read the first operand themselves
+    drains: Any  # whether a step waits for its own products. ptxas cannot carry a stack's operands into the next
     slice_width: Any  # columns that the epilogue takes at a time
 
 
@@ -52,7 +55,7 @@ class Stages(NamedTuple):
     transform: Any  # (job, item, j, ring, slot, me, config): rewrite one warp's share of step j in place; or None
     begin: Any  # (job, item, own, config), before the multiplies; or None
     inspect: Any  # (job, item, j, ring, slot, config) -> how many parts of step j to multiply; None for all
-    operands: Any  # (job, ring, slot, part, config) -> one part's first matrix, and a second for each of the widths
+    operands: Any  # (job, ring, slot, part, config) -> the first matrix of each product, and the second of each
     finish: Any  # (job, item, slices, own, lap, config)
 
 
@@ -62,18 +65,6 @@ class Ring(NamedTuple):
     full: Any
     ready: Any  # to be multiplied; the same as `full` unless slots are transformed
     empty: Any
-
-
-@gluon.constexpr_function
-def accumulator_layout(warps: int, width: int, bits: int = 16) -> gl.NVMMADistributedLayout:
-    columns = min(width, 128) if bits == 8 else width  # Triton's int8 wgmma stops short of 256
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 256 // bits])
-
-
-@gluon.constexpr_function
-def operand_layout(warps: int, width: int) -> gl.DotOperandLayout:
-    """Of a first operand of 32 bits in registers."""
-    return gl.DotOperandLayout(0, accumulator_layout(warps, width, 32), 1)
 
 
 @gluon.jit
@@ -110,12 +101,12 @@ def _slot(step: gl.tensor, C: Config) -> gl.tuple:
 
 
 @gluon.jit
-def acquire(ring: Ring, step: gl.tensor, C: Config) -> gl.tuple:
+def acquire(ring: Ring, step: gl.tensor, BYTES: gl.constexpr, C: Config) -> gl.tuple:
     """Wait for the step's slot to be free. Returns it and the barrier that its copies must signal."""
     slot, parity = _slot(step, C)
     mbarrier.wait(ring.empty.index(slot), parity ^ 1)
     full = ring.full.index(slot)
-    mbarrier.expect(full, C.stage_bytes)
+    mbarrier.expect(full, BYTES)
     return slot, full
 
 
@@ -149,16 +140,10 @@ def _transform(S: Stages, job: gl.tuple, ring: Ring, C: Config, me: gl.constexpr
 
 @gluon.jit
 def _zeros(ring: Ring, C: Config) -> gl.tuple:
+    bits: gl.constexpr = ring.a.dtype.primitive_bitwidth
     sums = ()
     for i in gl.static_range(len(C.widths)):
-        sums += (
-            gl.full(
-                [C.m, C.widths[i]],
-                0,
-                C.accumulator,
-                accumulator_layout(gl.num_warps(), C.widths[i], ring.a.dtype.primitive_bitwidth),
-            ),
-        )
+        sums += (gl.full([C.m, C.widths[i]], 0, C.accumulator, accumulator_layout(gl.num_warps(), C.widths[i], bits)),)
     return sums
 
 
@@ -182,16 +167,20 @@ def _await_step(ring: Ring, step: gl.tensor, C: Config) -> gl.tensor:
 
 
 @gluon.jit
+def sharing(a: gl.shared_memory_descriptor, b: gl.tuple) -> gl.tuple:
+    """The operands of a part whose products differ only in their columns."""
+    return [a for _ in b], b
+
+
+@gluon.jit
 def _issue(
-    S: Stages, job: gl.tuple, ring: Ring, slot: gl.tensor, part: gl.constexpr, onto: gl.tuple, C: Config
+    S: Stages, job: gl.tuple, ring: Ring, slot: gl.tensor, part: gl.constexpr, sums: gl.tuple, C: Config
 ) -> gl.tuple:
+    """The products add to the accumulators in turn."""
     a, b = S.operands(job, ring, slot, part, C)
-    issued = ()
-    for i in gl.static_range(len(C.widths)):
-        if C.from_registers:
-            a = gl.convert_layout(a, operand_layout(gl.num_warps(), C.widths[i]), assert_trivial=True)
-        issued += (hopper.warpgroup_mma(a, b[i], onto[i], use_acc=not C.promotes, is_async=True),)
-    return issued
+    for i in gl.static_range(C.products):
+        sums = sums[1:] + (hopper.warpgroup_mma(a[i], b[i], sums[0], use_acc=not C.promotes, is_async=True),)
+    return sums
 
 
 @gluon.jit
@@ -219,12 +208,22 @@ def _multiply(
                     added += (sums[i] + short[i],)
                 sums = added
         _pass_turn(next_turn)
+    elif C.drains:
+        for j in range(steps):
+            slot = _await_step(ring, first + j, C)
+            if j == steps - 1:  # the other consumer then fills the gaps
+                _pass_turn(next_turn)
+            for part in gl.static_range(C.parts):
+                sums = _settle(_issue(S, job, ring, slot, part, sums, C), C.products if part < C.parts - 1 else 0)
+            _release(ring, first + j, True, C)
+        if steps == 0:
+            _pass_turn(next_turn)
     elif steps > 0:  # if zeros could reach the last wait past an empty loop, ptxas would serialise every wgmma
         for j in range(steps):
             slot = _await_step(ring, first + j, C)
             if C.from_registers:  # a part's registers are free once the next part is in flight
                 for part in gl.static_range(C.parts):
-                    sums = _settle(_issue(S, job, ring, slot, part, sums, C), len(C.widths))
+                    sums = _settle(_issue(S, job, ring, slot, part, sums, C), C.products)
                     if part == 0:
                         _release(ring, first + j - 1, j > 0, C)
             else:
@@ -233,7 +232,7 @@ def _multiply(
                 for part in gl.static_range(1, C.parts):
                     if S.inspect is None or part < live:
                         pending = _issue(S, job, ring, slot, part, pending, C)
-                sums = _settle(pending, len(C.widths) * (C.parts if S.inspect is None else 1))
+                sums = _settle(pending, C.products * (C.parts if S.inspect is None else 1))
                 _release(ring, first + j - 1, j > 0, C)
         _pass_turn(next_turn)
         sums = _settle(sums, 0)

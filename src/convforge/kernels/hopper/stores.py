@@ -40,8 +40,8 @@ def ends_inside_a_slice(problem: ConvProblem) -> bool:
 
 
 def _is_apart(problem: ConvProblem, halo: Halo | None) -> bool:
-    """Whether the last axis lies outermost in a tile."""
-    return halo is not None and halo.axis == len(problem.window)
+    """Whether a tile has less than a sector of neighbours along the last axis."""
+    return halo is not None and (halo.axis == len(problem.window) or halo.outer is not None)
 
 
 def in_lines(problem: ConvProblem, halo: Halo | None = None) -> int:

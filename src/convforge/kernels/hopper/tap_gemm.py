@@ -15,11 +15,11 @@ from ...runtime.gluon import as_box, sync_warps, tma_load, tma_store, widened
 from ..common import taps
 from ..common.access import Hook, Target, all_inside, evaluate, store, store_plane
 from ..common.formats import encode
-from ..common.fragments import grid
+from ..common.fragments import below, grid, operand_layout
 from ..common.terms import repaired
 from . import lines, pipeline, prologues, transposing
 from .column_sums import column_moments, column_sums
-from .pipeline import Config, Ring, Stages
+from .pipeline import BLOCK_ROWS, Config, Ring, Stages
 
 
 class TapJob(NamedTuple):
@@ -33,6 +33,7 @@ class TapJob(NamedTuple):
     pitch: Any  # channels between its groups
     filters: Any  # for each of the widths, a tensor map [G, tap, width, depth] or [G, tap, depth, width]
     transposed: Any  # constant: whether it is the second
+    kept: Any  # whether each slot keeps its first filter, which the program's later tiles need there. None if never
     tap_strides: Any  # along the filter map's tap axis
     depth: Any
     width: Any
@@ -41,9 +42,10 @@ class TapJob(NamedTuple):
     outputs: Any  # tensor maps, each with its own set of staging buffers
     in_lines: Any  # constant: how many of the first results leave through `lines` instead
     residuals: Any  # tensor maps for the epilogue's operands that are None; they land in the same sets
-    outermost: Any  # constant: the axis that the tensor maps have first, which is that of the halo if there is one
-    shift: Any  # constant: slabs between the taps of a run
-    run_step: Any  # along the filter map's tap axis, between the taps of a run
+    order: Any  # constants: of the axes in the tensor maps, where those with a halo come first
+    shift: Any  # constant: slabs between the taps of the inner halo's run
+    run: Any  # constant: taps in a step
+    run_steps: Any  # along the filter map's tap axis, between the taps of each halo's run
     exact: Any  # `Terms`, where a tile multiplies other groups by zeros; or None
     staged: Any  # constant: slices that a set of staging buffers holds
     sets: Any  # constant
@@ -55,21 +57,21 @@ class Staging(NamedTuple):
 
 
 @gluon.jit
-def _number(wave: gl.tensor) -> gl.tensor:
+def _number(job: TapJob, wave: gl.tensor) -> gl.tensor:
     """Odd waves run backward, so a program that drew a long tile draws a short one next."""
-    position = gl.where(wave & 1 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
-    return wave * gl.num_programs(0) + position
+    forward = wave & 1 == 0 if job.kept is None else (wave & 1 == 0) | (job.kept != 0)
+    return wave * gl.num_programs(0) + gl.where(forward, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
 
 
 @gluon.jit
 def _count(job: TapJob) -> gl.tensor:
     whole = job.items // gl.num_programs(0)
-    return whole + (_number(whole) < job.items).to(gl.int32)
+    return whole + (_number(job, whole) < job.items).to(gl.int32)
 
 
 @gluon.jit
 def _locate(job: TapJob, wave: gl.tensor, C: Config) -> gl.tuple:
-    tile = taps.locate(job.schedule, _number(wave))
+    tile = taps.locate(job.schedule, _number(job, wave))
     return tile, taps.count_taps(tile) * ((job.depth + C.k - 1) // C.k)
 
 
@@ -92,6 +94,39 @@ def _load_box(
 
 
 @gluon.jit
+def _load_image(job: TapJob, corner: gl.tuple, ring: Ring, step: gl.tensor, BYTES: gl.constexpr, C: Config) -> gl.tuple:
+    slot, full = pipeline.acquire(ring, step, BYTES, C)
+    buffer = as_box(ring.a.index(slot * C.slabs), job.sources[0])
+    _load_box(job, 0, (corner[2], corner[1]) if job.planar else corner, full, buffer)
+    return slot, full
+
+
+@gluon.jit
+def _load_step(
+    job: TapJob,
+    tile: taps.Tile,
+    corner: gl.tuple,
+    tap: gl.tensor,
+    channel: gl.tensor,
+    ring: Ring,
+    step: gl.tensor,
+    C: Config,
+) -> None:
+    if job.kept is not None and (job.kept != 0) & (step >= C.stages):
+        filter_bytes: gl.constexpr = job.run * C.n * C.k * ring.a.dtype.primitive_bitwidth // 8
+        _load_image(job, corner, ring, step, C.stage_bytes - filter_bytes, C)
+    else:
+        slot, full = _load_image(job, corner, ring, step, C.stage_bytes, C)
+        for j in gl.static_range(job.run):
+            column, own = tile.column * C.n, tap + j // C.parts * job.run_steps[0] + j % C.parts * job.run_steps[-1]
+            for piece in gl.static_range(len(C.widths)):
+                where = (tile.group, own, channel, column) if job.transposed else (tile.group, own, column, channel)
+                buffer = as_box(ring.b[piece].index(slot * job.run + j), job.filters[piece])
+                tma_load(job.filters[piece], where, full, buffer)
+                column += C.widths[piece]
+
+
+@gluon.jit
 def _load_taps(
     job: TapJob,
     tile: taps.Tile,
@@ -110,18 +145,8 @@ def _load_taps(
             own = (tile.spans[i].tap + j * job.schedule.axes[i].tap_step) * job.tap_strides[i - 1]
             step = _load_taps(job, tile, corner + (at,), tap + own, channel, ring, step, C)
     else:
-        slot, full = pipeline.acquire(ring, step, C)
-        corner = taps.outermost(corner, job.outermost)
-        corner += pipeline.channel_corner(job.sources[0], i, tile.group, job.pitch, channel)
-        buffer = as_box(ring.a.index(slot * C.slabs), job.sources[0])
-        _load_box(job, 0, (corner[2], corner[1]) if job.planar else corner, full, buffer)
-        for j in gl.static_range(C.parts):
-            column, own = tile.column * C.n, tap + j * job.run_step
-            for piece in gl.static_range(len(C.widths)):
-                where = (tile.group, own, channel, column) if job.transposed else (tile.group, own, column, channel)
-                buffer = as_box(ring.b[piece].index(slot * C.parts + j), job.filters[piece])
-                tma_load(job.filters[piece], where, full, buffer)
-                column += C.widths[piece]
+        channels = pipeline.channel_corner(job.sources[0], i, tile.group, job.pitch, channel)
+        _load_step(job, tile, taps.in_order(corner, job.order) + channels, tap, channel, ring, step, C)
         step += 1
     return step
 
@@ -149,22 +174,43 @@ def _apply_prologue(
 
 
 @gluon.jit
-def _operands(job: TapJob, ring: Ring, slot: gl.tensor, tap: gl.constexpr, C: Config) -> gl.tuple:
-    b = [filters.index(slot * C.parts + tap) for filters in ring.b]
+def _filters(job: TapJob, ring: Ring, slot: gl.tensor, tap: gl.constexpr) -> gl.tuple:
+    b = [filters.index(slot * job.run + tap) for filters in ring.b]
     if not job.transposed:
         b = [matrix.permute((1, 0)) for matrix in b]
     elif ring.a.dtype == gl.float32:
         b = [transposing.second_operand(matrix) for matrix in b]
+    return b
+
+
+@gluon.jit
+def _operands(job: TapJob, ring: Ring, slot: gl.tensor, tap: gl.constexpr, C: Config) -> gl.tuple:
+    b = _filters(job, ring, slot, tap)
     if job.planar:
         a = ring.a.index(slot).permute((1, 0))
     else:
         a = widened(ring.a, slot, C.slabs, tap * job.shift, [C.m, C.k])
+    return pipeline.sharing(a, b)
+
+
+@gluon.jit
+def _stacked_operands(job: TapJob, ring: Ring, slot: gl.tensor, tap: gl.constexpr, C: Config) -> gl.tuple:
+    """Under the outer halo's next tap, a block reads what the next block read. So each is read once, into registers."""
+    count: gl.constexpr = C.m // BLOCK_ROWS
+    pitch: gl.constexpr = C.slabs // (count + C.products - 1)
+    layout: gl.constexpr = operand_layout(gl.num_warps(), C.n, ring.a.dtype.primitive_bitwidth)
+    blocks, a, b = (), (), ()
+    for i in gl.static_range(count + C.products - 1):
+        blocks += (widened(ring.a, slot, C.slabs, i * pitch + tap * job.shift, [BLOCK_ROWS, C.k]).load(layout),)
+    for j in gl.static_range(C.products):
+        a += (gl.convert_layout(below(blocks[j : j + count]), layout, assert_trivial=True),)
+        b += _filters(job, ring, slot, j * C.parts + tap)
     return a, b
 
 
 @gluon.jit
 def _corner(job: TapJob, image: tma.tensor_descriptor, tile: taps.Tile, column: gl.tensor) -> gl.tuple:
-    pixel = taps.outermost([span.first for span in tile.spans], job.outermost)
+    pixel = taps.in_order([span.first for span in tile.spans], job.order)
     return pixel + pipeline.channel_corner(image, len(pixel), tile.group, job.width, column)
 
 
@@ -262,9 +308,10 @@ def tap_gemm(job: TapJob, C: Config) -> None:
     b = ()
     for i in gl.static_range(len(C.widths)):
         if job.transposed:
-            b += (pipeline.matrices(job.filters[i], C.stages * C.parts, C.k, C.widths[i]),)
+            b += (pipeline.matrices(job.filters[i], C.stages * job.run, C.k, C.widths[i]),)
         else:
-            b += (pipeline.matrices(job.filters[i], C.stages * C.parts, C.widths[i], C.k),)
+            b += (pipeline.matrices(job.filters[i], C.stages * job.run, C.widths[i], C.k),)
     transposes: gl.constexpr = job.transposed and job.sources[0].dtype == gl.float32
     transform: gl.constexpr = _transpose if transposes else None if job.prologue is None else _apply_prologue
-    pipeline.run(Stages(_count, _locate, _load, transform, _begin, None, _operands, _finish), job, a, b, own, C)
+    operands: gl.constexpr = _operands if job.run == C.parts else _stacked_operands
+    pipeline.run(Stages(_count, _locate, _load, transform, _begin, None, operands, _finish), job, a, b, own, C)

@@ -16,38 +16,19 @@ from ...runtime.steps import Launch, TensorMap
 from ..common import arguments, boxes
 from ..common.access import Hook
 from ..common.arguments import CHANNELS
-from ..common.boxes import Halo
 from ..common.filters import block_diagonal
-from ..common.staging import detoured, into_scratch, staged
+from ..common.staging import detoured, staged
 from ..common.sums import routed
 from ..common.terms import terms
-from ..family import Offer, PlanBuilder, Refusal, next_power_of_2
-from . import maps, stores, tiles
+from ..family import Offer, PlanBuilder, Refusal
+from . import halos, maps, stores, tiles
 from .tap_gemm import TapJob, tap_gemm
 from .tap_tiling import Feed, TapTiling, layer_key
 from .tiles import TileConfig
 
 _MAX_FP8_ACCUMULATORS = 96
-_MAX_RUN = 8
-_SWIZZLE_ROWS = 8  # a matrix must start on a whole swizzle pattern
-_LINE_ROWS = 16  # a sector of a channels-first result
 _PRODUCER_REGISTERS = 56
 _MAX_PADDED_BYTES = 1 << 28  # that kernel counts in 32 bits
-_WIDE_GROUP_BYTES = 256
-
-
-def _halo(problem: ConvProblem, tile: TileConfig, device: Device) -> Halo | None:
-    """The longest run of taps that leaves the ring enough stages. Among equals, the last axis stays innermost."""
-    sweeps, found = boxes.sweeps(problem), []
-    keeps_lines = len(problem.window) > 1 and stores.in_lines(problem)
-    for axis, sweep in enumerate(sweeps[:-1] if keeps_lines else sweeps):
-        for run in range(2, _MAX_RUN + 1) if sweep.step == sweep.phases == 1 and not sweep.seamed else ():
-            halo = Halo(axis, run, max(next_power_of_2(2 * (run - 1) * sweep.dilation), 8), sweep.dilation)
-            if sweep.taps % run == 0 and tile.m >= (_LINE_ROWS if keeps_lines else _SWIZZLE_ROWS) * halo.box:
-                final = into_scratch(PlanBuilder(device), problem, stores.detours(problem, tile, halo))
-                tiling = TapTiling(final, tile, device, halo)
-                found += [halo] * (tiling.store.bytes <= tiling.slot.spare_bytes(device.shared_bytes))
-    return max(found, key=lambda halo: (halo.run, halo.axis == len(sweeps) - 2), default=None)
 
 
 def _feeds(tiling: TapTiling) -> list[Feed]:
@@ -78,12 +59,13 @@ def _launch(builder: PlanBuilder, tiling: TapTiling, blocks: tuple[int, int] | N
     problem, tile, device, halo = tiling.problem, tiling.tile, tiling.device, tiling.halo
     a, b, k, store, cover = problem.a.tensor, problem.b.tensor, tiling.slot.k, tiling.store, tiling.cover
     items, pitches = cover.boxes * tiling.lanes, [sweep.phases for sweep in cover.sweeps]
-    apart = not maps.side_by_side(a) or problem.depth * a.dtype.itemsize >= _WIDE_GROUP_BYTES
+    apart, programs = tiling.groups_lie_apart, tiling.keepers or min(items, device.processors)
     planar = maps.reads_plane(problem)
     assert not planar or cover.box == (1, tile.m)
     mapped = functools.partial(
         maps.image, cover=cover, steps=pitches, channels=store.slice_width, clipped=stores.ends_inside_a_slice(problem)
     )
+    sign = -1 if cover.sweeps[-1].reversed else 1
     seam, sources = problem.a.seam or CHANNELS, problem.a.tensors if problem.a.sources else (a,)
 
     def source(tensor: Strided) -> TensorMap:
@@ -103,6 +85,7 @@ def _launch(builder: PlanBuilder, tiling: TapTiling, blocks: tuple[int, int] | N
             pitch=problem.depth if a.strides[0] else 0,
             filters=tuple(maps.filters(b, width, k, problem.tf32) for width in tile.widths),
             transposed=tl.constexpr(maps.filter_axis(b) != CHANNELS),
+            kept=tiling.period and int(tiling.keepers > 0),
             tap_strides=maps.tap_strides(b),
             depth=arguments.vector_length(problem.depth) if tile.prologue else problem.depth,
             width=arguments.vector_length(problem.columns),
@@ -111,17 +94,17 @@ def _launch(builder: PlanBuilder, tiling: TapTiling, blocks: tuple[int, int] | N
             outputs=tuple(mapped(problem.results[i].tensor) for i in store.results),
             in_lines=tl.constexpr(store.in_lines),
             residuals=tuple(mapped(problem.epilogue.operands[i]) for i in store.residuals),
-            outermost=tl.constexpr(cover.order[0]),
+            order=tuple(map(tl.constexpr, cover.order)),
             shift=tl.constexpr(halo.dilation if halo else 0),
-            run_step=maps.tap_strides(b)[halo.axis - 1] * (-1 if cover.sweeps[-1].reversed else 1) if halo else 0,
+            run=tl.constexpr(tiling.run),
+            run_steps=tuple(maps.tap_strides(b)[each.axis - 1] * sign for each in boxes.nested(halo)) or (0,),
             exact=terms(problem, device, blocks) if blocks and a.dtype.is_floating_point else None,
             staged=tl.constexpr(store.slices),
             sets=tl.constexpr(store.sets),
         )
         registers = tile.spare_registers if tiling.feed is Feed.TRANSPOSED or tile.prologue else _PRODUCER_REGISTERS
-        ring_bytes = device.shared_bytes - store.bytes
-        config = tiles.config(problem, tile, tiling.slot, store.slice_width, ring_bytes, registers)
-        builder.steps.append(Launch(tile.name, tap_gemm, min(items, device.processors), (job, config), tile.options))
+        config = tiles.config(problem, tile, tiling.slot, store.slice_width, tiling.stages, registers)
+        builder.steps.append(Launch(tile.name, tap_gemm, programs, (job, config), tile.options))
 
 
 def _without(members: tuple, indices: tuple[int, ...]) -> tuple:
@@ -158,11 +141,14 @@ class _Fit(NamedTuple):
 def _fit(problem: ConvProblem, device: Device, tile: TileConfig) -> _Fit | Refusal:
     if problem.dtype in dtypes.FP8 and tile.accumulators > _MAX_FP8_ACCUMULATORS:
         return Refusal(tile.name, "fp8 needs a second set of accumulators, which does not fit beside this tile")
+    if tile.stacked and (problem.dtype.itemsize == 1 or problem.columns > tile.n):
+        return Refusal(tile.name, f"it is for at most {tile.n} result channels, and operands of 16 bits or more")
     if tile.n > 32 and problem.columns <= tile.n // 2:
         return Refusal(tile.name, f"{problem.columns} channels would leave half of the tile empty")
-    tiling = TapTiling(problem, tile, device, _halo(problem, tile, device) if tile.halo else None)
+    tiling = TapTiling(problem, tile, device, halos.longest(problem, tile, device) if tile.halo else None)
     if tile.halo and tiling.halo is None:
-        return Refusal(tile.name, "it needs a run of taps at stride 1 that fits shared memory")
+        along = " along each of two axes" * tile.stacked
+        return Refusal(tile.name, f"it needs a run of taps at stride 1{along} that fits shared memory")
     if tiling.one_image and not boxes.fits_one_image(problem, tile.m, maps.LIMITS):
         return Refusal(tile.name, "the prologue differs between images, and this box would span several")
     fed = [tiling if feed is tiling.feed else replace(tiling, feed=feed) for feed in _feeds(tiling)]
@@ -191,6 +177,9 @@ def _offer(problem: ConvProblem, fit: _Fit) -> Offer | Refusal:
         if any(depth % each.slot.k for depth in depths for each in fit.tilings):
             return Refusal(first.tile.name, "a step would take channels of two sources")
 
+    if first.tile.stacked and len(problem.window) == 2 and boxes.sums_each_image(problem):
+        return Refusal(first.tile.name, "its box spans several images, whose sums must stay apart")
+
     @functools.cache
     def best() -> tuple[float, TapTiling]:
         return min(((each.seconds(problem), each) for each in fit.tilings), key=lambda pair: pair[0])
@@ -198,7 +187,9 @@ def _offer(problem: ConvProblem, fit: _Fit) -> Offer | Refusal:
     def build(builder: PlanBuilder) -> None:
         _build(builder, replace(best()[1], problem=problem))
 
-    return Offer(first.tile.name, build, lambda: best()[0], fit.rate, fit.size_class, fit.fusion_rate)
+    return Offer(
+        first.tile.name, build, lambda: best()[0], fit.rate, fit.size_class, fit.fusion_rate, by_size=first.tile.stacked
+    )
 
 
 def offers(problem: ConvProblem, device: Device, prologue: bool = False) -> list[Offer | Refusal]:

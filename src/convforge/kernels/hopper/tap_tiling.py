@@ -11,15 +11,18 @@ from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
 from ...problem.strided import SECTOR_BYTES, VECTOR_BYTES, Strided
 from ...runtime.device import Device
+from .. import cost
 from ..common import boxes
 from ..common.arguments import CHANNELS
 from ..common.boxes import Cover, Halo
 from ..family import cdiv
 from . import cycles, maps, stores
-from .tiles import Slot, TileConfig
+from .tiles import MIN_STAGES, Slot, TileConfig
 
 _RAGGED_IMAGE_SHARE = 0.5  # of the cost of a ragged row of the filter, which every processor reads at once
+_LEAST_BUSY = 0.9  # of the processors, if each is to stay with one filter
 _SPLIT_SECTOR = 4  # ragged rows that cost as much as one of a filter whose rows share sectors
+_WIDE_GROUP_BYTES = 256
 _UNSTAGED_BYTES = 28  # through TMA, that cost as much as an element which the threads move themselves
 
 
@@ -78,7 +81,8 @@ class TapTiling:
         tiny = tile.m * tile.n <= 64 * 64 and problem.dtype not in dtypes.FP8 and not tile.prologue
         if tiny and depth % 256 == 0:  # so small a step would be all barrier
             return 256
-        return 32 if depth <= 32 else 64 if cdiv(depth, 64) % 2 and depth < 512 else 128
+        short = tile.stacked or (cdiv(depth, 64) % 2 and depth < 512)  # a stack's slot holds many taps
+        return 32 if depth <= 32 else 64 if short else 128
 
     @cached_property
     def steps(self) -> int:
@@ -114,19 +118,56 @@ class TapTiling:
         return self._cover_of(self.problem)
 
     @cached_property
+    def run(self) -> int:
+        """Taps in a step."""
+        return math.prod(each.run for each in boxes.nested(self.halo))
+
+    @cached_property
     def slot(self) -> Slot:
         tile, halo, size = self.tile, self.halo, self.depth_bytes
         k = size // self.problem.dtype.itemsize
         if halo is None:
             return Slot(k, (tile.m + tile.n) * size, tile.m)
-        rows = tile.m // halo.box
-        return Slot(
-            k, (rows * halo.slabs + halo.run * tile.n) * size, rows, halo.run, halo.slabs, rows * size, halo.box
-        )
+        outer = halo.outer or Halo(0, 1, 1, 1)
+        rows, slabs = tile.m // (outer.box * halo.box), outer.slabs * halo.slabs
+        total = (rows * slabs + self.run * tile.n) * size
+        return Slot(k, total, rows, halo.run, slabs, rows * size, halo.box, tile.stacked, outer.run)
 
     @cached_property
     def store(self) -> stores.StorePlan:
         return stores.plan_store(self.problem, self.tile, self.halo, self.slot.spare_bytes(self.device.shared_bytes))
+
+    @cached_property
+    def period(self) -> int | None:
+        """The steps of a stacked tile, if the ring can hold whole tiles. A slot then meets the same taps at every lap.
+
+        Other tiles would lose more by the shorter ring than they gain by keeping the filter in it.
+        """
+        steps, most = self.steps * self.problem.taps // self.run, self._most_stages
+        return steps if self.tile.stacked and self.phases == 1 and most - most % steps >= MIN_STAGES else None
+
+    @cached_property
+    def _most_stages(self) -> int:
+        return self.slot.stages(self.device.shared_bytes - self.store.bytes)
+
+    @property
+    def stages(self) -> int:
+        return self._most_stages - self._most_stages % (self.period or 1)
+
+    @property
+    def groups_lie_apart(self) -> bool:
+        """Whether they share no lines of memory."""
+        tensor = self.problem.a.tensor
+        return not maps.side_by_side(tensor) or self.problem.depth * tensor.dtype.itemsize >= _WIDE_GROUP_BYTES
+
+    @cached_property
+    def keepers(self) -> int:
+        """Programs that can each keep one filter in the ring, since all of a program's tiles are alike; or 0."""
+        processors = self.device.processors
+        programs = processors // self.lanes * self.lanes
+        lanes_first = not (self.streams_filter or (self.groups_lie_apart and self.problem.groups > 1))
+        enough = programs >= _LEAST_BUSY * processors and self.cover.boxes * self.lanes > 2 * processors
+        return programs if self.period and lanes_first and enough and not self.cover.skips else 0
 
     @property
     def streams_filter(self) -> bool:
@@ -145,7 +186,7 @@ class TapTiling:
     @cached_property
     def _step(self) -> cycles.Step:
         """The work of one step. TMA is slower on a ragged row: one that passes the end of its tensor."""
-        problem, tile, size, run = self.problem, self.tile, self.depth_bytes, self.slot.parts
+        problem, tile, size, run = self.problem, self.tile, self.depth_bytes, self.run
         filters, swizzle_rows, itemsize = problem.b.tensor, cdiv(size, 128), problem.dtype.itemsize
         rows, filter_rows = self.slot.bytes // size * swizzle_rows, run * tile.n * swizzle_rows
         image_rows = rows - filter_rows
@@ -166,6 +207,8 @@ class TapTiling:
         filter_copies = (run + 1) / 2 * len(tile.widths)  # a run's copies share most of their instructions
         copies = (1 + (squares or filter_copies)) * swizzle_rows
         step = cycles.Step(size * run, rows, ragged, copies, run * (problem.dtype in dtypes.FP8), squares)
+        if tile.stacked:
+            return replace(step, reread=(tile.blocks + self.slot.taps - 1) / (tile.blocks * self.slot.taps))
         if tile.prologue and problem.a.prologue:
             each = cycles.prologue_cycles(problem.a.prologue.expression)
             return replace(step, rewritten=image_rows * size, rewriting=image_rows * self.slot.k * each)
@@ -185,7 +228,7 @@ class TapTiling:
         return moved, operations, sums
 
     def _work(self, taps: float) -> cycles.TileWork:
-        return cycles.TileWork(self.tile, taps * self.steps / self.slot.parts, self._step, *self._epilogue)
+        return cycles.TileWork(self.tile, taps * self.steps / self.run, self._step, *self._epilogue)
 
     def seconds(self, problem: ConvProblem) -> float:
         """Of any problem with the same `layer_key`."""
@@ -193,6 +236,7 @@ class TapTiling:
         work = self._work(cover.visits / cover.boxes)
         main = cycles.seconds(work, cover.boxes * self.lanes, self.device, problem.bytes, cover.phases > 1)
         copies = self.feed in (Feed.COPIED, Feed.PADDED)
+        main += self.tile.stacked * cost.STACKED_SECONDS
         return main + copies * cycles.repack_seconds(problem.b.tensor.bytes, self.device)
 
     def rates(self) -> tuple[float, float]:

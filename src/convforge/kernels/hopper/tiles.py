@@ -10,7 +10,7 @@ from ...runtime.gluon import slab_multiple
 from ...runtime.steps import map_leaves
 from ..common.emit import TRITON_TYPES
 from ..family import cdiv
-from .pipeline import Config
+from .pipeline import BLOCK_ROWS, Config
 
 MIN_STAGES, _MAX_STAGES = 3, 8
 _RESERVED_BYTES = 3 << 10  # barriers, alignment, and scratch for sums across warps
@@ -25,6 +25,7 @@ class TileConfig:
     consumers: int
     size_class: int
     halo: bool = False  # whether a step takes a run of taps from one copy of the box
+    stacked: bool = False  # whether its blocks lie along a second axis with a halo
     prologue: bool = False  # whether the spare warps apply the image's to each slot
 
     @property
@@ -33,8 +34,13 @@ class TileConfig:
 
     @property
     def name(self) -> str:
-        traits = "_pingpong" * (self.consumers == 2) + "_halo" * self.halo + "_prologue" * self.prologue
+        halo = "_stacked" * self.stacked + "_halo" * self.halo
+        traits = "_pingpong" * (self.consumers == 2) + halo + "_prologue" * self.prologue
         return f"hopper_{self.m}x{self.n or 'any'}{traits}"
+
+    @property
+    def blocks(self) -> int:
+        return self.m // BLOCK_ROWS.value
 
     @property
     def accumulators(self) -> int:
@@ -87,6 +93,7 @@ TAP_TILES = (
             _pingpong(256, 32, size_class=2),
             _pingpong(128, 64, size_class=2),
             _pingpong(128, 64, 32, size_class=2),
+            replace(_pingpong(256, 32, size_class=2), stacked=True),
         )
     ),
 )
@@ -125,6 +132,7 @@ class Slot:
     slab_bytes: int = 0
     widest: int = 1  # slabs in one matrix
     from_registers: bool = False
+    taps: int = 1  # of an outer halo's run, in one part
 
     def ring_slabs(self, stages: int) -> int:
         return cdiv(stages * self.slabs, slab_multiple(self.widest)) * slab_multiple(self.widest)
@@ -138,9 +146,8 @@ class Slot:
 
 
 def config(
-    problem: ConvProblem, tile: TileConfig, slot: Slot, slice_width: int, ring_bytes: int, producer_registers: int
+    problem: ConvProblem, tile: TileConfig, slot: Slot, slice_width: int, stages: int, producer_registers: int
 ) -> Config:
-    stages = slot.stages(ring_bytes)
     plain = Config(
         m=tile.m,
         widths=tile.widths,
@@ -154,10 +161,12 @@ def config(
         consumer_registers=(_REGISTERS - producer_registers) // 2,
         producer_registers=producer_registers,
         parts=slot.parts,
+        products=slot.taps * len(tile.widths),
         slabs=slot.slabs,
         ring_slabs=slot.ring_slabs(stages),
         slab_rows=slot.slab_rows,
         from_registers=slot.from_registers,
+        drains=tile.stacked,
         slice_width=slice_width,
     )
     return map_leaves(tl.constexpr, plain)

@@ -18,6 +18,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from ...runtime.gluon import as_box, sync_warps, tma_load, widened
 from ..common import taps
 from ..common.access import unravel
+from ..common.fragments import operand_layout
 from . import pipeline, stream_k, transposing
 from .pipeline import Config, Ring, Stages
 from .weight_result import PIECE_GAP, Filter, store_piece, store_whole
@@ -28,7 +29,7 @@ class WeightJob(NamedTuple):
     cuts: stream_k.StreamK
     partial: Any  # a pointer to the pieces; None where every tile is whole
     axes: Any
-    outermost: Any  # constant: the axis that the tensor maps have first
+    order: Any  # constants: of the axes in the tensor maps
     overhangs: Any  # whether any box passes the end of dy
     dy: Any  # tensor map [N, spatial..., G * filters] or [N, spatial..., G, filters]
     x: Any  # likewise
@@ -83,15 +84,15 @@ def _load_x(
     corner = (origin[0],)
     for axis in gl.static_range(1, len(origin)):
         corner += (origin[axis] * job.axes[axis].step + offset[axis - 1],)
-    tma_load(job.x, taps.outermost(corner, job.outermost) + offset[len(origin) - 1 :], full, to)
+    tma_load(job.x, taps.in_order(corner, job.order) + offset[len(origin) - 1 :], full, to)
 
 
 @gluon.jit
 def _load_dy(job: WeightJob, item: Item, j: gl.tensor, ring: Ring, step: gl.tensor, C: Config) -> gl.tuple:
     """Starts step j. Returns its box, its slot and that slot's barrier."""
     origin = taps.box_origin(job.axes, item.first_box + j)
-    slot, full = pipeline.acquire(ring, step + j, C)
-    corner = taps.outermost(origin, job.outermost)
+    slot, full = pipeline.acquire(ring, step + j, C.stage_bytes, C)
+    corner = taps.in_order(origin, job.order)
     corner += pipeline.channel_corner(job.dy, len(origin), item.group, job.result.filters, item.row)
     tma_load(job.dy, corner, full, as_box(ring.a.index(slot), job.dy))
     return origin, slot, full
@@ -181,7 +182,7 @@ def _transpose(
 
 @gluon.jit
 def _chunk_operands(job: WeightJob, ring: Ring, slot: gl.tensor, part: gl.constexpr, C: Config) -> gl.tuple:
-    return ring.a.index(slot).permute((1, 0)), [x.index(slot) for x in ring.b]
+    return pipeline.sharing(ring.a.index(slot).permute((1, 0)), [x.index(slot) for x in ring.b])
 
 
 @gluon.jit
@@ -194,14 +195,15 @@ def _halo_operands(job: WeightJob, ring: Ring, slot: gl.tensor, slab: gl.constex
                 ring.b[0], slot, C.slabs, slab + _chunks_before(C.widths, i, C.slice_width), [C.slab_rows, C.widths[i]]
             ),
         )
-    return ring.a.index(slot).slice(slab * C.slab_rows, C.slab_rows).permute((1, 0)), x
+    return pipeline.sharing(ring.a.index(slot).slice(slab * C.slab_rows, C.slab_rows).permute((1, 0)), x)
 
 
 @gluon.jit
 def _transposed_operands(job: WeightJob, ring: Ring, slot: gl.tensor, part: gl.constexpr, C: Config) -> gl.tuple:
     rows: gl.constexpr = C.k // C.parts
     dy = transposing.first_operand(ring.a.index(slot).slice(part * rows, rows))
-    return dy, [transposing.second_operand(x.index(slot)).slice(part * rows, rows) for x in ring.b]
+    a = [gl.convert_layout(dy, operand_layout(gl.num_warps(), width, 32), assert_trivial=True) for width in C.widths]
+    return a, [transposing.second_operand(x.index(slot)).slice(part * rows, rows) for x in ring.b]
 
 
 @gluon.jit

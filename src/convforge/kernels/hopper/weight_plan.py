@@ -68,13 +68,15 @@ def _build(builder: PlanBuilder, tiling: WeightTiling) -> None:
             cuts=partition.argument(),
             partial=partial if partition.cut else None,
             axes=replace(cover, halo=halo and replace(halo, run=1)).axes(),  # chunks count single taps
-            outermost=tl.constexpr(cover.order[0]),
+            order=tuple(map(tl.constexpr, cover.order)),
             overhangs=int(cover.overhangs),
             dy=maps.image(problem.b.tensor, cover, [1] * len(cover.box), tile.m, problem.tf32),
             x=maps.source(problem.a.tensor, cover, tiling.chunk, problem.tf32),
         )
         registers = tile.spare_registers if tiling.transposes else _PRODUCER_REGISTERS
-        config = tiles.config(problem, tile, tiling.slot, tiling.chunk, device.shared_bytes, registers)
+        config = tiles.config(
+            problem, tile, tiling.slot, tiling.chunk, tiling.slot.stages(device.shared_bytes), registers
+        )
         kernel = weight_gemm_halo if halo else weight_gemm_transposed if tiling.transposes else weight_gemm_chunks
         programs = min(partition.programs, device.processors) if partition.whole else partition.programs
         builder.steps.append(Launch(tile.name, kernel, programs, (job, config), tile.options))

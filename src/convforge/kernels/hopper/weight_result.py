@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..common.access import await_inputs, finish, unravel
+from ..common.fragments import grid
 from . import stream_k
 from .pipeline import Config
 
@@ -57,17 +58,11 @@ def _in_fours(rows: int, columns: int, warps: int) -> gl.DistributedLinearLayout
 
 
 @gluon.jit
-def _grid(layout: gl.constexpr, C: Config) -> gl.tuple:
-    rows = gl.arange(0, C.m, gl.SliceLayout(1, layout))[:, None]
-    return rows, gl.arange(0, C.slice_width, gl.SliceLayout(0, layout))[None, :]
-
-
-@gluon.jit
 def store_whole(
     result: Filter, slices: gl.tuple, group: gl.tensor, row: gl.tensor, chunk: gl.tensor, C: Config
 ) -> None:
     layout: gl.constexpr = _in_fours(C.m, C.slice_width, gl.num_warps())
-    rows, columns = _grid(layout, C)
+    rows, columns = grid(C.m, C.slice_width, layout)
     for i in gl.static_range(len(slices)):
         _deliver(result, gl.convert_layout(slices[i], layout), group, row + rows, chunk + i, columns, C.slice_width)
 
@@ -78,7 +73,7 @@ def store_piece(
 ) -> None:
     """A chunk lies in squares of 8 by 8, each of which one warp writes straight from its accumulators."""
     layout: gl.constexpr = slices[0].type.layout
-    rows, columns = _grid(layout, C)
+    rows, columns = grid(C.m, C.slice_width, layout)
     start = piece + (rows // 8 * (C.slice_width // 8) + columns // 8) * 64 + rows % 8 * 8 + columns % 8
     for i in gl.static_range(len(slices)):
         wanted = (row + rows < result.filters) & (chunk + i <= result.last_chunk)

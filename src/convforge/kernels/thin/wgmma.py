@@ -11,18 +11,13 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from ...runtime.gluon import copy_async, sync_warps
 from ..common.access import Hook, address, await_inputs, finish, load, unravel
-from ..common.fragments import grid, in_vectors, shuffle
+from ..common.fragments import accumulator_layout, grid, in_vectors, operand_layout, shuffle
 from ..common.products import shuffled
 from ..common.splits import slice_of
 from ..common.taps import box_origin
 from .gather import Fold, Gradient, digits, gather, in_wide, is_spare, read_filter, store_gradient
 
 _K = gl.constexpr(16)  # terms in one wgmma
-
-
-@gluon.constexpr_function
-def _sums_layout(width: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
 
 
 @gluon.jit
@@ -100,13 +95,13 @@ def thin_taps(
     hopper.fence_async_shared()
     sync_warps()
 
-    rows, term = grid(M, _K, gl.DotOperandLayout(0, _sums_layout(N), 2))
+    rows, term = grid(M, _K, operand_layout(4, N))
     for box in range(first, boxes, counts[0].value):
         pixel, gathered = _pixels(axes, box, rows if CHANNELS_LAST else _paired(rows)), ()
         for i in gl.static_range(steps):
             terms = gather(a, axes, group, pixel, term + i * _K, fold)[0]
             gathered += (terms if fold.line is None else _without_spares(terms, is_spare(term + i * _K, fold)),)
-        sums = gl.full([M, N], 0, gl.float32, _sums_layout(N))
+        sums = gl.full([M, N], 0, gl.float32, accumulator_layout(4, N))
         for i in gl.static_range(steps):
             right = filters.index(i).permute((1, 0))
             sums = hopper.warpgroup_mma(gathered[i], right, sums, use_acc=i > 0, is_async=True)
@@ -129,7 +124,7 @@ def _terms_layout(pixels: int) -> gl.DistributedLinearLayout:
 @gluon.jit
 def _as_rows(terms: gl.tensor, N: gl.constexpr) -> gl.tensor:
     rows = terms.reshape(terms.shape[0], 4, 8, 2).permute(1, 3, 2, 0).reshape(64, terms.shape[0])
-    return gl.convert_layout(rows, gl.DotOperandLayout(0, _sums_layout(N), 2), assert_trivial=True)
+    return gl.convert_layout(rows, operand_layout(4, N), assert_trivial=True)
 
 
 @gluon.jit
@@ -184,7 +179,7 @@ def thin_weight(
     for early in gl.static_range(STAGES - 1):
         _send(job, ring, program, gl.to_tensor(early), CHANNELS_LAST)
     for _ in gl.static_range(0, job.fold.terms, 64):
-        totals += (gl.full([64, N], 0, gl.float32, _sums_layout(N)),)
+        totals += (gl.full([64, N], 0, gl.float32, accumulator_layout(4, N)),)
     rows, term = grid(K, 64, _terms_layout(K))
     for step in range(boxes):
         gathered, pending = (), ()
@@ -201,6 +196,6 @@ def thin_weight(
         done = hopper.warpgroup_mma_wait(0, deps=pending)
         totals = done if len(pending) > 1 else (done,)
     async_copy.wait_group(0)
-    row, channels = grid(64, N, _sums_layout(N))
+    row, channels = grid(64, N, accumulator_layout(4, N))
     for i in gl.static_range(len(totals)):
         store_gradient(job, totals[i], program, 64 * i + _paired(row), program[2] * N + channels, K)
