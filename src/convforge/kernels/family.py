@@ -49,6 +49,7 @@ class Offer(NamedTuple):
     by_size: bool = False  # whether it suits only some sizes of the layer, and so has no say in its family
     inner: str = ""  # of a rewrite: the family that runs its inner problem
     passes: float = 0  # seconds of the passes around its kernel
+    counts_tiles: bool = False  # whether `seconds` does, and so holds for small images too
 
     @property
     def route(self) -> tuple[str, str]:

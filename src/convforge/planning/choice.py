@@ -17,11 +17,10 @@ def _family(name: str) -> str:
 
 
 def _may_win(offer: Offer, best: Offer) -> bool:
-    """At some size. Only the kernels on wgmma estimate small ones well, and the banded kernels are slow to start."""
+    """At some size. The banded kernels are slow to start."""
     if best.route[1] == "banded":
         return offer.route in (("direct",) * 2, ("thin",) * 2, ("hopper",) * 2)
-    on_wgmma = offer.route[1] == "hopper" or (offer.route[0] == "thin" and offer.name.endswith("_wgmma"))
-    return on_wgmma and best.route[1] == "hopper" and offer.rate < _NEAR * best.rate
+    return offer.counts_tiles and best.route[1] == "hopper" and offer.rate < _NEAR * best.rate
 
 
 def _cheapest(offers: Sequence[Offer]) -> Offer:

@@ -51,6 +51,7 @@ def _offers(
                     offer.by_size or rewrite.by_size,
                     "" if rewrite.name.startswith("{}") else offer.route[1],
                     offer.passes + rewrite.rate * problem.pixels + rewrite.seconds,
+                    offer.counts_tiles,
                 )
 
 

@@ -166,6 +166,21 @@ def _overflows(tiling: TapTiling) -> bool:
     return cover.visits * tiling.steps * lanes >= 2**30 * tiling.device.processors or cover.boxes * lanes >= 2**30
 
 
+@dataclass
+class _Sized:
+    """A fit, at one size of its layer."""
+
+    problem: ConvProblem
+    fit: _Fit
+
+    @functools.cached_property
+    def best(self) -> tuple[float, TapTiling]:
+        return min(((each.seconds(self.problem), each) for each in self.fit.tilings), key=lambda pair: pair[0])
+
+    def build(self, builder: PlanBuilder) -> None:
+        _build(builder, replace(self.best[1], problem=self.problem))
+
+
 def _offer(problem: ConvProblem, fit: _Fit) -> Offer | Refusal:
     first, pixels = fit.tilings[0], math.prod(problem.sizes[3:]) * problem.batch
     # No box is smaller than a pixel, and that bound spares most problems the search for a cover.
@@ -180,16 +195,8 @@ def _offer(problem: ConvProblem, fit: _Fit) -> Offer | Refusal:
     if first.tile.stacked and len(problem.window) == 2 and boxes.sums_each_image(problem):
         return Refusal(first.tile.name, "its box spans several images, whose sums must stay apart")
 
-    @functools.cache
-    def best() -> tuple[float, TapTiling]:
-        return min(((each.seconds(problem), each) for each in fit.tilings), key=lambda pair: pair[0])
-
-    def build(builder: PlanBuilder) -> None:
-        _build(builder, replace(best()[1], problem=problem))
-
-    return Offer(
-        first.tile.name, build, lambda: best()[0], fit.rate, fit.size_class, fit.fusion_rate, by_size=first.tile.stacked
-    )
+    sized, traits = _Sized(problem, fit), (fit.size_class, fit.fusion_rate, first.tile.stacked)
+    return Offer(first.tile.name, sized.build, lambda: sized.best[0], fit.rate, *traits, counts_tiles=True)
 
 
 def offers(problem: ConvProblem, device: Device, prologue: bool = False) -> list[Offer | Refusal]:

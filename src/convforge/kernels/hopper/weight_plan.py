@@ -108,4 +108,6 @@ def offer(problem: ConvProblem, device: Device, tile: TileConfig) -> Offer | Ref
     if problem.slices and _partial_sums(tiling.tile, tiling.partition) >= 2**31:  # our own cuts fill about one wave
         return Refusal(name, "it counts the sums of its slices in 32 bits")
     build = functools.partial(_build, tiling=tiling)
-    return Offer(name, build, lambda: tiling.seconds(tiling.partition), tiling.rate(), tile.size_class)
+    return Offer(
+        name, build, lambda: tiling.seconds(tiling.partition), tiling.rate(), tile.size_class, counts_tiles=True
+    )

@@ -12,9 +12,8 @@ from ..common.staging import repeats_input, stage, staged
 from ..common.sums import routed
 from ..family import Offer, PlanBuilder, Refusal, cdiv, next_power_of_2, ranked
 from . import wgmma_plan
-from .gather import Gradient
 from .kernels import thin_taps, thin_weight
-from .sides import MAX_DEPTH, fold_of, gathered, rate_of, swapped, sweeps_of, thin_first, wide_image, width_of
+from .sides import MAX_DEPTH, fold_of, gathered, gradient, rate_of, swapped, sweeps_of, thin_first, wide_image, width_of
 
 _MAX_TERMS = 512
 _MAX_ACCUMULATORS = 64 * 160  # in backward weight, where one program holds every term
@@ -66,18 +65,8 @@ def _build_weight(builder: PlanBuilder, problem: ConvProblem, name: str, tile: t
     cover, rows = boxes.row_cover(sweeps_of(problem), pixels), cdiv(width_of(problem), width)
     most = max(device.processors * (4 if fold_of(problem).terms <= 64 else 2) // (problem.groups * rows), 1)
     slices = splits.choices(problem, cover.boxes, most)[-1]
-    with splits.sliced(builder, problem, slices) as (epilogue, targets):
-        job = Gradient(
-            gathered(thin, device),
-            arguments.factor_hook(wide, device),
-            epilogue,
-            targets,
-            cover.axes(),
-            splits.Split(cover.boxes, cdiv(cover.boxes, slices)),
-            tuple(map(arguments.divisor, (slices, problem.groups, rows))),
-            arguments.vector_length(width_of(problem)),
-            *map_leaves(tl.constexpr, (fold_of(problem), swapped(problem))),
-        )
+    hooks, parts = (gathered(thin, device), arguments.factor_hook(wide, device)), (slices, problem.groups, rows)
+    with gradient(builder, problem, hooks, cover.axes(), fold_of(problem), cover.boxes, parts) as job:
         constants = map(tl.constexpr, (width, _STEP, pixels))
         _launch(builder, problem, name, thin_weight, slices * problem.groups * rows, pixels // 32, job, *constants)
 

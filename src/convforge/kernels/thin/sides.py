@@ -1,5 +1,7 @@
 """The two sides of a thin layer: the image with a few channels, which is gathered, and the wide one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import triton.language as tl
@@ -8,12 +10,14 @@ from ...problem.conv import ConvProblem, Operand
 from ...problem.geometry import Direction
 from ...problem.strided import Strided
 from ...runtime.device import Device
+from ...runtime.steps import map_leaves
 from .. import cost
-from ..common import arguments, boxes
+from ..common import arguments, boxes, splits
 from ..common.access import Hook
 from ..common.arguments import CHANNELS
-from ..family import cdiv
-from .gather import Fold
+from ..common.taps import TapAxis
+from ..family import PlanBuilder, cdiv
+from .gather import Fold, Gradient
 
 MAX_DEPTH = 7
 # Where groups lie side by side, no two pixels share a sector. That costs more than this, but it slows the portable
@@ -72,3 +76,27 @@ def rate_of(problem: ConvProblem, device: Device, width: int, elements: float) -
     work = cost.Work(gathered=problem.groups * cdiv(width_of(problem), width) * elements)
     interleaved = problem.groups > 1 and problem.a.tensor.strides[0] < problem.a.tensor.strides[-1]
     return cost.shared_seconds(work, cost.THIN, device) * (_INTERLEAVED if interleaved else 1)
+
+
+@contextmanager
+def gradient(
+    builder: PlanBuilder,
+    problem: ConvProblem,
+    hooks: tuple[Hook, Hook],
+    axes: tuple[TapAxis, ...],
+    fold: Fold,
+    count: int,
+    parts: tuple[int, int, int],
+) -> Iterator[Gradient]:
+    """The job of backward weight over `count` boxes. `parts` are its slices, groups and tiles of channels."""
+    with splits.sliced(builder, problem, parts[0]) as (epilogue, targets):
+        yield Gradient(
+            *hooks,
+            epilogue,
+            targets,
+            axes,
+            splits.Split(count, cdiv(count, parts[0])),
+            tuple(map(arguments.divisor, parts)),
+            arguments.vector_length(width_of(problem)),
+            *map_leaves(tl.constexpr, (fold, swapped(problem))),
+        )

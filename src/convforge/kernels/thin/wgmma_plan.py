@@ -23,7 +23,7 @@ from ..common.sums import routed
 from ..common.taps import TapAxis
 from ..family import Offer, PlanBuilder, Refusal, cdiv, next_power_of_2
 from . import sides
-from .gather import Fold, Gradient, Line
+from .gather import Fold, Line
 
 _MAX_TERMS = 192  # three tiles of sums in backward weight
 _MAX_DEPTH = 40  # of a channels-last image that TMA cannot read
@@ -175,18 +175,8 @@ def _build_weight(builder: PlanBuilder, tiling: ThinTiling) -> None:
 
     problem, cover = tiling.problem, tiling.cover
     (thin, axes), slices = _thin(tiling), splits.choices(problem, cover.boxes, tiling.most_programs)[-1]
-    with splits.sliced(builder, problem, slices) as (epilogue, targets):
-        job = Gradient(
-            thin,
-            arguments.factor_hook(Operand(sides.wide_image(problem)), tiling.device, tiling.wide_axis),
-            epilogue,
-            targets,
-            axes,
-            splits.Split(cover.boxes, cdiv(cover.boxes, slices)),
-            tuple(map(arguments.divisor, (slices, *tiling.lanes))),
-            arguments.vector_length(sides.width_of(problem)),
-            *map_leaves(tl.constexpr, (tiling.fold, sides.swapped(problem))),
-        )
+    wide = arguments.factor_hook(Operand(sides.wide_image(problem)), tiling.device, tiling.wide_axis)
+    with sides.gradient(builder, problem, (thin, wide), axes, tiling.fold, cover.boxes, (slices, *tiling.lanes)) as job:
         _launch(builder, tiling, thin_weight, slices, job, tl.constexpr(_STAGES))
 
 
@@ -223,7 +213,6 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
         return [Refusal(tiling.name, fault)]
     rate = sides.rate_of(problem, device, width, tiling.elements)
     # A size class of its own lets an image that fills the boxes badly choose the plain kernel.
-    offer = Offer(
-        tiling.name, functools.partial(_build, tiling=tiling), rate * tiling.cover.boxes * tiling.pixels, rate, 1
-    )
+    build, seconds = functools.partial(_build, tiling=tiling), rate * tiling.cover.boxes * tiling.pixels
+    offer = Offer(tiling.name, build, seconds, rate, size_class=1, counts_tiles=True)
     return with_passes([offer], problem, device, *_copies(tiling)) if tiling.is_weight else [offer]
