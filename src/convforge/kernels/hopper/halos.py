@@ -8,7 +8,7 @@ from ...problem.conv import ConvProblem
 from ...runtime.device import Device
 from ..common import boxes
 from ..common.boxes import Halo
-from ..common.staging import into_scratch
+from ..common.staging import into_scratch, scattered
 from ..family import PlanBuilder, next_power_of_2
 from . import stores
 from .tap_tiling import TapTiling
@@ -34,6 +34,8 @@ def _candidates(problem: ConvProblem, tile: TileConfig) -> list[Halo]:
     halos = [halo for halo in runs if halo.box <= rows and not (keeps_lines and halo.axis == rank)]
     if not tile.stacked:
         return halos
+    if any(map(scattered, problem.results)) and not stores.detours(problem, tile, None):  # only a stack would
+        return []
     outers = [replace(each, box=tile.blocks) for each in runs if each.dilation == 1 and each.run <= _MAX_STACKED_RUN]
     return [replace(halo, outer=outer) for outer, halo in itertools.product(outers, halos) if outer.axis < halo.axis]
 
