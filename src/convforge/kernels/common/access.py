@@ -21,6 +21,7 @@ class View(NamedTuple):
     dtype: tl.constexpr  # what the bits mean, which the pointer's type may not say
     wide: tl.constexpr  # offsets need 64 bits
     turned: tl.constexpr  # whether its tiles move transposed, which lays Triton's lanes along their rows
+    apart: tl.constexpr  # whether they then have a third axis, or Triton would lay them out as the kernel's vectors
 
 
 class Hook(NamedTuple):
@@ -153,16 +154,17 @@ def all_inside(inside: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _turn(tile: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """With a third axis, since a tile whose shape and order are another's would get that one's vectors too."""
-    return tl.broadcast(tile, like)[0].permute(1, 0)[None]
+def _turn(view: View, tile: tl.tensor, like: tl.tensor) -> tl.tensor:
+    turned = tl.broadcast(tile, like)[0].permute(1, 0)
+    return turned[None] if view.apart else turned
 
 
 @triton.jit
 def load(view: View, index: tl.tuple, inside: tl.tuple, outside: tl.tensor = 0.0) -> tl.tensor:
     pointer, mask = address(view, index, inside)
     if view.turned and _can_turn(pointer.type):
-        bits = tl.load(_turn(pointer, pointer), _turn(mask, pointer), outside).permute(0, 2, 1).reshape(pointer.shape)
+        bits = tl.load(_turn(view, pointer, pointer), _turn(view, mask, pointer), outside)
+        bits = bits.permute(0, 2, 1).reshape(pointer.shape) if view.apart else bits.permute(1, 0)
     else:
         bits = tl.load(pointer, mask, outside)
     return decode(bits, view.dtype)
@@ -173,7 +175,7 @@ def put(view: View, value: tl.tensor, index: tl.tuple, inside: tl.tuple, offset:
     pointer, mask = address(view, index, inside)
     pointer, bits = pointer + offset, encode(value, view.dtype, pointer.dtype.element_ty)
     if view.turned and _can_turn(pointer.type):
-        tl.store(_turn(pointer, pointer), _turn(bits, pointer), _turn(mask, pointer))
+        tl.store(_turn(view, pointer, pointer), _turn(view, bits, pointer), _turn(view, mask, pointer))
     else:
         tl.store(pointer, bits, mask)
 

@@ -56,7 +56,7 @@ def view(tensor: Strided, device: Device, vector_axis: int | None, broadcast: bo
     turned = LANES_ALONG_COLUMNS and alignment == tensor.dtype.itemsize
     pointer = Pointer(tensor.slot, tensor.offset, stored_type(tensor.dtype, device), alignment)
     strides = tuple(stride(axis, value) for axis, value in enumerate(tensor.strides))
-    return View(pointer, strides, *map(tl.constexpr, (TRITON_TYPES[tensor.dtype], wide, turned)))
+    return View(pointer, strides, *map(tl.constexpr, (TRITON_TYPES[tensor.dtype], wide, turned, False)))
 
 
 def target(
@@ -72,7 +72,8 @@ def unaligned(view: View) -> View:
     """The same view with no promise of alignment."""
     strides = tuple(replace(s, multiple_of=1) if isinstance(s, Integer) else s for s in view.strides)
     pointer = replace(view.pointer, alignment=view.pointer.dtype.itemsize)
-    return view._replace(pointer=pointer, strides=strides, turned=tl.constexpr(LANES_ALONG_COLUMNS))
+    turned = tl.constexpr(LANES_ALONG_COLUMNS)
+    return view._replace(pointer=pointer, strides=strides, turned=turned, apart=turned)
 
 
 def hook(fused: Fused, views: tuple[View | None, ...]) -> Hook:
