@@ -84,7 +84,7 @@ class Halo:
     """Along one axis, a box is read once with enough extra slabs for a run of taps.
 
     That axis lies outermost in the tile, so each tap of the run is the same rows, moved by whole slabs. With a halo
-    along an `outer` axis too, that holds for each block of the tile: its rows at one position of that axis.
+    along an `outer` axis too, that holds for each tier of the tile: its rows at one position of that axis.
     """
 
     axis: int  # among the sweeps

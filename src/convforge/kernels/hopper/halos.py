@@ -15,7 +15,7 @@ from .tap_tiling import TapTiling
 from .tiles import TileConfig
 
 _MAX_RUN = 8
-_MAX_STACKED_RUN = 4  # each tap keeps another block in registers
+_MAX_STACKED_RUN = 4  # each tap keeps another tier in registers
 _SWIZZLE_ROWS = 8  # a matrix must start on a whole swizzle pattern
 _LINE_ROWS = 16  # a sector of a channels-first result
 
@@ -30,13 +30,13 @@ def _runs(problem: ConvProblem) -> Iterator[Halo]:
 def _candidates(problem: ConvProblem, tile: TileConfig) -> list[Halo]:
     rank, runs = len(problem.window), [*_runs(problem)]
     keeps_lines = rank > 1 and stores.in_lines(problem)
-    rows = tile.m // (tile.blocks if tile.stacked else 1) // (_LINE_ROWS if keeps_lines else _SWIZZLE_ROWS)
+    rows = tile.m // (tile.tiers if tile.stacked else 1) // (_LINE_ROWS if keeps_lines else _SWIZZLE_ROWS)
     halos = [halo for halo in runs if halo.box <= rows and not (keeps_lines and halo.axis == rank)]
     if not tile.stacked:
         return halos
-    if any(map(scattered, problem.results)) and not stores.detours(problem, tile, None):  # only a stack would
-        return []
-    outers = [replace(each, box=tile.blocks) for each in runs if each.dilation == 1 and each.run <= _MAX_STACKED_RUN]
+    if any(map(scattered, problem.results)) and not stores.detours(problem, tile, None):
+        return []  # a stack would have to copy a result that other tiles store in place
+    outers = [replace(each, box=tile.tiers) for each in runs if each.dilation == 1 and each.run <= _MAX_STACKED_RUN]
     return [replace(halo, outer=outer) for outer, halo in itertools.product(outers, halos) if outer.axis < halo.axis]
 
 

@@ -21,7 +21,7 @@ from ..common.access import await_inputs
 from ..common.fragments import accumulator_layout, in_slices
 
 TRANSFORMERS = gl.constexpr(3)
-BLOCK_ROWS = gl.constexpr(64)  # of one wgmma
+TIER_ROWS = gl.constexpr(64)  # of one wgmma
 
 
 class Config(NamedTuple):

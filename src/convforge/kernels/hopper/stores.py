@@ -40,7 +40,7 @@ def ends_inside_a_slice(problem: ConvProblem) -> bool:
 
 
 def _is_apart(problem: ConvProblem, halo: Halo | None) -> bool:
-    """Whether a tile has less than a sector of neighbours along the last axis."""
+    """Whether the last axis lies outermost in a tile, or has only the 8 rows that a stack leaves it."""
     return halo is not None and (halo.axis == len(problem.window) or halo.outer is not None)
 
 

@@ -4,56 +4,16 @@ A step is one TMA load of the tile's box, shifted for a tap, and one of that tap
 outside a tensor arrives as zeros, and that is the padding.
 """
 
-from typing import Any, NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ...runtime.gluon import as_box, sync_warps, tma_load, tma_store, widened
+from ...runtime.gluon import as_box, tma_load, widened
 from ..common import taps
-from ..common.access import Hook, Target, all_inside, evaluate, store, store_plane
-from ..common.formats import encode
-from ..common.fragments import below, grid, operand_layout
-from ..common.terms import repaired
+from ..common.fragments import below, operand_layout
 from . import lines, pipeline, prologues, transposing
-from .column_sums import column_moments, column_sums
-from .pipeline import BLOCK_ROWS, Config, Ring, Stages
-
-
-class TapJob(NamedTuple):
-    items: Any
-    schedule: taps.Schedule
-    sources: Any  # tensor maps [N, spatial..., G * depth] or [N, spatial..., G, depth], or if `planar` [depth, pixels]
-    lengths: Any  # of all but the last, along the axis on which they follow one another
-    seam: Any  # constant: that axis of the maps
-    planar: Any  # constant
-    prologue: Any  # a hook whose first operand is the box in the ring; or None
-    pitch: Any  # channels between its groups
-    filters: Any  # for each of the widths, a tensor map [G, tap, width, depth] or [G, tap, depth, width]
-    transposed: Any  # constant: whether it is the second
-    kept: Any  # whether each slot keeps its first filter, which the program's later tiles need there. None if never
-    tap_strides: Any  # along the filter map's tap axis
-    depth: Any
-    width: Any
-    epilogue: Hook
-    targets: Any  # None for the results that leave through `outputs`
-    outputs: Any  # tensor maps, each with its own set of staging buffers
-    in_lines: Any  # constant: how many of the first results leave through `lines` instead
-    residuals: Any  # tensor maps for the epilogue's operands that are None; they land in the same sets
-    order: Any  # constants: of the axes in the tensor maps, where those with a halo come first
-    shift: Any  # constant: slabs between the taps of the inner halo's run
-    run: Any  # constant: taps in a step
-    run_steps: Any  # along the filter map's tap axis, between the taps of each halo's run
-    exact: Any  # `Terms`, where a tile multiplies other groups by zeros; or None
-    staged: Any  # constant: slices that a set of staging buffers holds
-    sets: Any  # constant
-
-
-class Staging(NamedTuple):
-    buffers: Any
-    fetched: Any  # None without residuals
+from .pipeline import TIER_ROWS, Config, Ring, Stages
+from .tap_job import TapJob
+from .tap_result import Staging, begin, finish
 
 
 @gluon.jit
@@ -195,99 +155,17 @@ def _operands(job: TapJob, ring: Ring, slot: gl.tensor, tap: gl.constexpr, C: Co
 
 @gluon.jit
 def _stacked_operands(job: TapJob, ring: Ring, slot: gl.tensor, tap: gl.constexpr, C: Config) -> gl.tuple:
-    """Under the outer halo's next tap, a block reads what the next block read. So each is read once, into registers."""
-    count: gl.constexpr = C.m // BLOCK_ROWS
+    """Under the outer halo's next tap, a tier reads what the next tier read. So each is read once, into registers."""
+    count: gl.constexpr = C.m // TIER_ROWS
     pitch: gl.constexpr = C.slabs // (count + C.products - 1)
     layout: gl.constexpr = operand_layout(gl.num_warps(), C.n, ring.a.dtype.primitive_bitwidth)
-    blocks, a, b = (), (), ()
+    tiers, a, b = (), (), ()
     for i in gl.static_range(count + C.products - 1):
-        blocks += (widened(ring.a, slot, C.slabs, i * pitch + tap * job.shift, [BLOCK_ROWS, C.k]).load(layout),)
+        tiers += (widened(ring.a, slot, C.slabs, i * pitch + tap * job.shift, [TIER_ROWS, C.k]).load(layout),)
     for j in gl.static_range(C.products):
-        a += (gl.convert_layout(below(blocks[j : j + count]), layout, assert_trivial=True),)
+        a += (gl.convert_layout(below(tiers[j : j + count]), layout, assert_trivial=True),)
         b += _filters(job, ring, slot, j * C.parts + tap)
     return a, b
-
-
-@gluon.jit
-def _corner(job: TapJob, image: tma.tensor_descriptor, tile: taps.Tile, column: gl.tensor) -> gl.tuple:
-    pixel = taps.in_order([span.first for span in tile.spans], job.order)
-    return pixel + pipeline.channel_corner(image, len(pixel), tile.group, job.width, column)
-
-
-@gluon.jit
-def _begin(job: TapJob, tile: taps.Tile, own: Staging, C: Config) -> None:
-    """Send for the residuals, which then travel during the multiplies."""
-    if len(job.residuals) > 0:
-        tma.store_wait(0)
-        sync_warps()
-        ready = own.fetched.index(0)
-        mbarrier.expect(ready, job.staged * len(job.residuals) * job.residuals[0].block_type.nbytes)
-        for i in gl.static_range(job.staged):
-            for r in gl.static_range(len(job.residuals)):
-                corner = _corner(job, job.residuals[r], tile, tile.column * C.n + i * C.slice_width)
-                buffer = as_box(own.buffers.index(r * job.staged + i), job.residuals[r])
-                tma_load(job.residuals[r], corner, ready, buffer)
-
-
-@gluon.jit
-def _store_sums(
-    job: TapJob, target: Target, value: gl.tensor, counted: gl.tensor, numbers: gl.tuple, C: Config
-) -> None:
-    """Of each column: its sum, or its moments."""
-    rows = (column_sums(value, counted),) if target.plane is None else column_moments(value, counted)
-    columns = numbers[2] * C.slice_width + gl.arange(0, C.slice_width, gl.SliceLayout(0, rows[0].type.layout))[None, :]
-    inside = (True, True, columns < job.width) + [True for _ in numbers[3:]]
-    for i in gl.static_range(len(rows)):
-        store_plane(target, rows[i], numbers[:2] + (columns,) + numbers[3:], inside, i)
-
-
-@gluon.jit
-def _finish_slice(job: TapJob, tile: taps.Tile, value: gl.tensor, i: gl.constexpr, own: Staging, C: Config) -> None:
-    layout: gl.constexpr = value.type.layout
-    number = tile.column * (C.n // C.slice_width) + i
-    rows, columns = grid(C.m, C.slice_width, layout)
-    first = number * C.slice_width
-    index, inside, numbers = taps.place(job.schedule.axes, tile, rows, first + columns, job.width, number)
-    if job.exact is not None:
-        value = repaired(job.exact, value, index, inside)
-    residuals, leaving = (), ()
-    for r in gl.static_range(len(job.residuals)):
-        residuals += (own.buffers.index(r * job.staged + i).load(layout),)
-    results = evaluate(job.epilogue, (value,), index, inside, residuals)
-    for r in gl.static_range(len(job.targets)):
-        if job.targets[r] is None:
-            whole = encode(gl.broadcast(results[r], value)[0], own.buffers.dtype, own.buffers.dtype)
-            own.buffers.index(len(leaving) * job.staged + i % job.staged).store(whole)
-            leaving += (whole,)
-        elif r < job.in_lines:
-            whole = gl.broadcast(results[r], value)[0]
-            lines.store(job.targets[r].view, whole, own.buffers, job.schedule.axes, tile, first, job.width)
-        elif job.targets[r].fold_rows and not job.targets[r].fold_columns and results[r].dtype == gl.float32:
-            counted = all_inside(inside[:2] + inside[3:])
-            _store_sums(job, job.targets[r], gl.broadcast(results[r], value)[0], counted, numbers, C)
-        else:
-            store(job.targets[r], results[r], index, inside, numbers)
-
-
-@gluon.jit
-def _finish(job: TapJob, tile: taps.Tile, slices: gl.tuple, own: Staging, lap: gl.tensor, C: Config) -> None:
-    for first in gl.static_range(0, len(slices), job.staged):
-        if len(job.residuals) > 0:
-            mbarrier.wait(own.fetched.index(0), lap)
-        elif len(job.outputs) > 0:
-            tma.store_wait(0)
-            sync_warps()
-        for i in gl.static_range(first, min(first + job.staged, len(slices))):
-            _finish_slice(job, tile, slices[i], i, own, C)
-        if len(job.outputs) > 0:
-            hopper.fence_async_shared()
-            sync_warps()
-            for i in gl.static_range(first, min(first + job.staged, len(slices))):
-                column = tile.column * C.n + i * C.slice_width
-                if column < job.width:  # past it lies the next group
-                    for r in gl.static_range(len(job.outputs)):
-                        buffer = as_box(own.buffers.index(r * job.staged + i - first), job.outputs[r])
-                        tma_store(job.outputs[r], _corner(job, job.outputs[r], tile, column), buffer)
 
 
 @gluon.jit
@@ -314,4 +192,4 @@ def tap_gemm(job: TapJob, C: Config) -> None:
     transposes: gl.constexpr = job.transposed and job.sources[0].dtype == gl.float32
     transform: gl.constexpr = _transpose if transposes else None if job.prologue is None else _apply_prologue
     operands: gl.constexpr = _operands if job.run == C.parts else _stacked_operands
-    pipeline.run(Stages(_count, _locate, _load, transform, _begin, None, operands, _finish), job, a, b, own, C)
+    pipeline.run(Stages(_count, _locate, _load, transform, begin, None, operands, finish), job, a, b, own, C)

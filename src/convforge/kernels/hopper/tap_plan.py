@@ -22,7 +22,8 @@ from ..common.sums import routed
 from ..common.terms import terms
 from ..family import Offer, PlanBuilder, Refusal
 from . import halos, maps, stores, tiles
-from .tap_gemm import TapJob, tap_gemm
+from .tap_gemm import tap_gemm
+from .tap_job import TapJob
 from .tap_tiling import Feed, TapTiling, layer_key
 from .tiles import TileConfig
 

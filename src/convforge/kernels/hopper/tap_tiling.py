@@ -208,7 +208,7 @@ class TapTiling:
         copies = (1 + (squares or filter_copies)) * swizzle_rows
         step = cycles.Step(size * run, rows, ragged, copies, run * (problem.dtype in dtypes.FP8), squares)
         if tile.stacked:
-            return replace(step, reread=(tile.blocks + self.slot.taps - 1) / (tile.blocks * self.slot.taps))
+            return replace(step, reread=(tile.tiers + self.slot.taps - 1) / (tile.tiers * self.slot.taps))
         if tile.prologue and problem.a.prologue:
             each = cycles.prologue_cycles(problem.a.prologue.expression)
             return replace(step, rewritten=image_rows * size, rewriting=image_rows * self.slot.k * each)

@@ -10,7 +10,7 @@ from ...runtime.gluon import slab_multiple
 from ...runtime.steps import map_leaves
 from ..common.emit import TRITON_TYPES
 from ..family import cdiv
-from .pipeline import BLOCK_ROWS, Config
+from .pipeline import TIER_ROWS, Config
 
 MIN_STAGES, _MAX_STAGES = 3, 8
 _RESERVED_BYTES = 3 << 10  # barriers, alignment, and scratch for sums across warps
@@ -25,7 +25,7 @@ class TileConfig:
     consumers: int
     size_class: int
     halo: bool = False  # whether a step takes a run of taps from one copy of the box
-    stacked: bool = False  # whether its blocks lie along a second axis with a halo
+    stacked: bool = False  # whether its tiers lie along a second axis with a halo
     prologue: bool = False  # whether the spare warps apply the image's to each slot
 
     @property
@@ -39,8 +39,8 @@ class TileConfig:
         return f"hopper_{self.m}x{self.n or 'any'}{traits}"
 
     @property
-    def blocks(self) -> int:
-        return self.m // BLOCK_ROWS.value
+    def tiers(self) -> int:
+        return self.m // TIER_ROWS.value
 
     @property
     def accumulators(self) -> int:

@@ -187,9 +187,10 @@ void ask_python(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::St
 // Only Python can see who made a call. Asking it costs a small part of what serving the call there would.
 bool is_wanted() {
   if (state.everywhere) return true;
-  static const auto question = c10::Dispatcher::singleton().findSchemaOrThrow("convforge::in_converted_model", "");
+  const auto question = c10::Dispatcher::singleton().findSchema({"convforge::in_converted_model", ""});
+  if (!question) return false;  // Python is ending, and has taken its operators away
   c10::Stack answer;
-  question.getComputedKernelForDispatchKey(c10::DispatchKey::CPU).callBoxed(question, {}, &answer);
+  question->getComputedKernelForDispatchKey(c10::DispatchKey::CPU).callBoxed(*question, {}, &answer);
   return answer.back().toBool();
 }
 

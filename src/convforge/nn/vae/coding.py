@@ -1,5 +1,6 @@
 """Give each new size a dry run first, or its kernels would compile one after another."""
 
+import collections
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,6 +12,8 @@ from ...ops.call import dry_run
 from .. import rule
 from .blocks import is_eager, is_stock, is_untouched
 from .images import drops_nothing
+
+_MAX_SIZES = 256
 
 
 def _is_plain(layer: nn.Module) -> bool:
@@ -31,7 +34,7 @@ class Coding:
 
     def __init__(self, vae: nn.Module, method: str) -> None:
         self.vae, self.method = vae, method
-        self.met: set[Hashable] = set()
+        self.met: collections.deque[Hashable] = collections.deque(maxlen=_MAX_SIZES)
 
     def __reduce__(self) -> tuple[Any, ...]:  # another process has met nothing
         return Coding, (self.vae, self.method)
@@ -41,7 +44,7 @@ class Coding:
         if is_eager(x) and not rule.switched_off():
             modes = (torch.is_grad_enabled(), torch.is_autocast_enabled(x.device.type), vae.use_tiling)
             if (key := (x.shape, x.dtype, x.device, *modes)) not in self.met:
-                self.met.add(key)
+                self.met.append(key)
                 if is_stock(vae, self.method) and _runs_unseen(vae, x):
                     with dry_run():
                         run(vae, x, *args, **kwargs)
