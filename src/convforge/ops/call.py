@@ -120,4 +120,4 @@ def dry_run() -> Iterator[None]:
         yield
     finally:
         _dry_jobs.reset(token)
-    workers.finish([*{job.future: job for job in jobs}.values()])
+    workers.finish(jobs)

@@ -11,7 +11,7 @@ import queue
 import subprocess
 import sys
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import IO, Any, NamedTuple
 
@@ -143,9 +143,9 @@ def _progress(total: int) -> Iterator[Any]:
         yield lambda: progress.advance(task)
 
 
-def finish(jobs: Sequence[Job]) -> None:
+def finish(jobs: Iterable[Job]) -> None:
     """Wait for them, and meanwhile compile those that no worker has reached. A terminal shows the progress."""
-    if not jobs:
+    if not (jobs := [*{job.future: job for job in jobs}.values()]):  # plans share kernels
         return
     with _progress(len(jobs)) as advance:
         for job in reversed(jobs):

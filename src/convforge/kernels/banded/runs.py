@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from ...runtime.gluon import copy_async, sync_warps
 from ..common.access import View
-from ..common.fragments import accumulator_layout, beside, grid, in_slices, in_vectors, shuffle
+from ..common.fragments import accumulator_layout, grid, in_slices, in_vectors, joined, shuffle
 
 
 @gluon.jit
@@ -55,6 +55,6 @@ def multiply_all(left: gl.tensor, slot: gl.shared_memory_descriptor, sums: gl.tu
     parts = [each.reshape(left.shape[1], n) for each in sums]
     for _ in gl.static_range(len(sums), slot.shape[0] // n):
         parts += (parts[0],)
-    total = gl.convert_layout(beside(parts), layout, assert_trivial=True)
+    total = gl.convert_layout(joined(parts, 1), layout, assert_trivial=True)
     total = hopper.warpgroup_mma(_operand(left, layout), slot.permute((1, 0)), total)
     return [_like(each, sums[0]) for each in in_slices(total, n)[: len(sums)]]

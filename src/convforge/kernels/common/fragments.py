@@ -47,22 +47,14 @@ def in_slices(matrix: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def beside(parts: gl.tuple) -> gl.tensor:
-    """The inverse."""
+def joined(parts: gl.tuple, AXIS: gl.constexpr) -> gl.tensor:
+    """Each matrix under the one before, or along axis 1 beside it, which undoes `in_slices`."""
     if len(parts) == 1:
         matrix = parts[0]
     else:
-        left, right = beside(parts[: len(parts) // 2]), beside(parts[len(parts) // 2 :])
-        matrix = gl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
-    return matrix
-
-
-@gluon.jit
-def below(parts: gl.tuple) -> gl.tensor:
-    """Each matrix under the one before."""
-    if len(parts) == 1:
-        matrix = parts[0]
-    else:
-        upper, lower = below(parts[: len(parts) // 2]), below(parts[len(parts) // 2 :])
-        matrix = gl.join(upper, lower).permute(2, 0, 1).reshape(2 * upper.shape[0], upper.shape[1])
+        pair = gl.join(joined(parts[: len(parts) // 2], AXIS), joined(parts[len(parts) // 2 :], AXIS))
+        if AXIS == 0:
+            matrix = pair.permute(2, 0, 1).reshape(2 * pair.shape[0], pair.shape[1])
+        else:
+            matrix = pair.permute(0, 2, 1).reshape(pair.shape[0], 2 * pair.shape[1])
     return matrix

@@ -72,7 +72,7 @@ def prologue_cycles(expression: Expression) -> float:
 
 
 def _step_cycles(tile: TileConfig, step: Step) -> float:
-    multiplies = tile.m // 64 * step.depth_bytes / 32  # wgmma takes 64 rows by 32 bytes of depth
+    multiplies = tile.tiers * step.depth_bytes / 32  # wgmma takes 64 rows by 32 bytes of depth
     tensor_cores = multiplies * tile.n / 2 + step.promotions * tile.m * tile.n * _PROMOTION_CYCLES
     shared = multiplies * 32 * (64 * len(tile.widths) * step.reread + tile.n) / _SHARED_BYTES_PER_CYCLE
     if step.squares:  # shared memory is then the limit, so what TMA writes counts too

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from ...runtime.gluon import as_box, tma_load, widened
 from ..common import taps
-from ..common.fragments import below, operand_layout
+from ..common.fragments import joined, operand_layout
 from . import lines, pipeline, prologues, transposing
 from .pipeline import TIER_ROWS, Config, Ring, Stages
 from .tap_job import TapJob
@@ -163,7 +163,7 @@ def _stacked_operands(job: TapJob, ring: Ring, slot: gl.tensor, tap: gl.constexp
     for i in gl.static_range(count + C.products - 1):
         tiers += (widened(ring.a, slot, C.slabs, i * pitch + tap * job.shift, [TIER_ROWS, C.k]).load(layout),)
     for j in gl.static_range(C.products):
-        a += (gl.convert_layout(below(tiers[j : j + count]), layout, assert_trivial=True),)
+        a += (gl.convert_layout(joined(tiers[j : j + count], 0), layout, assert_trivial=True),)
         b += _filters(job, ring, slot, j * C.parts + tap)
     return a, b
 

@@ -131,7 +131,7 @@ class TapTiling:
         outer = halo.outer or Halo(0, 1, 1, 1)
         rows, slabs = tile.m // (outer.box * halo.box), outer.slabs * halo.slabs
         total = (rows * slabs + self.run * tile.n) * size
-        return Slot(k, total, rows, halo.run, slabs, rows * size, halo.box, tile.stacked, outer.run)
+        return Slot(k, total, rows, halo.run, slabs, rows * size, halo.box, taps=outer.run)
 
     @cached_property
     def store(self) -> stores.StorePlan:

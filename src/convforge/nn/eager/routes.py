@@ -160,9 +160,9 @@ def route_for(name: str, args: Sequence[Any]) -> Route:
 def settle_all() -> None:
     """Wait for the kernels of every route."""
     pending = [route for route in _routes.copy().values() if route.calls is not None]
-    if jobs := {job.future: job for route in pending for job in route.jobs}:
+    if jobs := [job for route in pending for job in route.jobs]:
         from ...runtime import workers
 
-        workers.finish([*jobs.values()])
+        workers.finish(jobs)
     for route in pending:
         route.settle(True)

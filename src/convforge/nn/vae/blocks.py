@@ -42,12 +42,10 @@ def is_wrapped(module: nn.Module) -> bool:
 
 
 def is_untouched(layer: nn.Module) -> bool:
+    """This runs for every layer at every call."""
     hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks)
-    return (
-        all(hook is contiguous for each in hooks for hook in each.values())
-        and not is_wrapped(layer)
-        and is_stock(layer)
-    )
+    hooked = any(hooks) and any(hook is not contiguous for each in hooks for hook in each.values())
+    return not (hooked or is_wrapped(layer)) and is_stock(layer)
 
 
 def is_eager(x: Any) -> bool:
