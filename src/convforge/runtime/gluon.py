@@ -65,6 +65,20 @@ def as_box(buffer: Any, tensor_map: Any, *count: Any, _semantic: Any = None) -> 
 
 
 @builtin
+def prefetch_maps(_semantic: Any = None, _generator: Any = None) -> None:
+    """Send for all of the kernel's tensor maps, or TMA would wait for each at its first use.
+
+    Gluon has no such call, and gives no address of a map. PTX names a parameter by its number.
+    """
+    name = _generator.module.get_entry_func_name()
+    entry = _generator.module.get_function(name)
+    maps = (i for i in range(entry.get_num_args()) if "tensordesc" in str(entry.args(i).get_type()))
+    fetches = "".join(f"@first prefetch.param.tensormap [{name}_param_{i}];" for i in maps)
+    code = "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;" + fetches + "}"
+    gl.inline_asm_elementwise(code, "=r", [], gl.int32, False, 1, _semantic=_semantic)
+
+
+@builtin
 def run_roles(*roles: Any, _semantic: Any = None, _generator: Any = None) -> None:
     """A role is (function, arguments, copies, warps, registers). Each copy gets its number as a last argument.
 

@@ -16,7 +16,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ...runtime.gluon import run_roles, sync_warps
+from ...runtime.gluon import prefetch_maps, run_roles, sync_warps
 from ..common.access import await_inputs
 from ..common.fragments import accumulator_layout, in_slices
 
@@ -120,11 +120,15 @@ def _release(ring: Ring, step: gl.tensor, used: gl.tensor, C: Config) -> None:
 def _produce(S: Stages, job: gl.tuple, ring: Ring, C: Config, _: gl.constexpr) -> None:
     step = 0
     for wave in range(S.count(job)):
-        step = S.load(job, S.locate(job, wave, C)[0], ring, step, C)
+        item, steps = S.locate(job, wave, C)
+        if (step == 0) & (steps > 0):  # as late as can be: the first item is found while the last kernel ends
+            await_inputs(True)
+        step = S.load(job, item, ring, step, C)
 
 
 @gluon.jit
 def _transform(S: Stages, job: gl.tuple, ring: Ring, C: Config, me: gl.constexpr) -> None:
+    await_inputs(True)
     step = 0
     for wave in range(S.count(job)):
         item, steps = S.locate(job, wave, C)
@@ -256,6 +260,7 @@ def _slices(sums: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _consume(S: Stages, job: gl.tuple, own: gl.tuple, ring: Ring, turn: gl.tuple, C: Config, me: gl.constexpr) -> None:
+    await_inputs(True)
     step = 0
     for wave in range(S.count(job)):
         item, steps = S.locate(job, wave, C)
@@ -278,10 +283,10 @@ def _consume(S: Stages, job: gl.tuple, own: gl.tuple, ring: Ring, turn: gl.tuple
 @gluon.jit
 def run(S: Stages, job: gl.tuple, a: gl.shared_memory_descriptor, b: gl.tuple, own: gl.tuple, C: Config) -> None:
     """`a` and `b` hold the operands of every slot. `own` has an entry for each consumer."""
+    prefetch_maps()
     full = barriers(C.stages)
     ring = Ring(a, b, full, full if S.transform is None else barriers(C.stages, TRANSFORMERS), barriers(C.stages))
     turn = (barriers(2),) if C.consumers == 2 else ()
-    await_inputs(True)
     run_roles(
         (_consume, (S, job, own, ring, turn, C), C.consumers, gl.num_warps(), C.consumer_registers),
         (_produce, (S, job, ring, C), 1, 1, C.producer_registers),
