@@ -12,9 +12,9 @@ import torch.nn.functional as F
 import convforge as cf
 from convforge import ops
 from convforge.nn.eager import scopes
-from convforge.nn.vae import attention
+from convforge.nn.vae import attention, coding
 from convforge.ops import lookup
-from convforge.ops.call import Launcher
+from convforge.ops.call import Launcher, dry_run
 from convforge.runtime import workers
 
 diffusers = pytest.importorskip("diffusers")
@@ -107,6 +107,18 @@ def test_a_new_size_starts_every_compile_before_it_runs_a_block(name, where, mon
             fused.encode(image)
     calls = events.count("launch") // 3
     assert calls and events == ["start"] * calls + ["launch"] * 2 * calls + ["start"] * calls + ["launch"] * calls
+
+
+def test_precompile_keeps_the_dry_run(where, monkeypatch):
+    vae, fused, x = made("kl", where)
+    events = []
+    monkeypatch.setattr(coding, "dry_run", lambda: events.append("dry") or dry_run())
+    with torch.no_grad():
+        cf.precompile(fused.encode, x)
+        assert events == ["dry"]
+        torch.testing.assert_close(
+            fused.encode(x).latent_dist.mean, vae.encode(x).latent_dist.mean, atol=1e-2, rtol=1e-2
+        )
 
 
 def test_hooks_and_dropout_meet_no_dry_run(where):

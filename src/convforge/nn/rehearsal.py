@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
 _UNDECLARED = ("running_mean", "running_var")  # batch norm writes them, though its schemas do not say so
@@ -102,6 +102,10 @@ class _Journal(TorchDispatchMode):
         result = func(*args, **kwargs)
         self.storages |= _storages(result) - _storages(given)
         return result
+
+
+def is_rehearsing() -> bool:
+    return any(isinstance(mode, _Journal) for mode in _get_current_dispatch_mode_stack())
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from torch.nn.modules.module import _has_any_global_hook
 
 from ...ops.call import dry_run
 from .. import rule
+from ..rehearsal import is_rehearsing
 from .blocks import is_eager, is_stock, is_untouched
 from .images import drops_nothing
 
@@ -25,7 +26,7 @@ def _is_plain(layer: nn.Module) -> bool:
 def _runs_unseen(vae: nn.Module, x: Tensor) -> bool:
     """Whether a further run would show nothing to the user's code, and draw no random numbers."""
     captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
-    watched = _has_any_global_hook() or torch._C._len_torch_dispatch_stack()
+    watched = (_has_any_global_hook() or torch._C._len_torch_dispatch_stack()) and not is_rehearsing()
     return not (captured or watched) and all(map(_is_plain, list(vae.modules())[1:]))
 
 
