@@ -138,7 +138,9 @@ class Cover:
 
     @property
     def overhangs(self) -> bool:
-        return any(sweep.length % box for sweep, box in zip(self.sweeps, self.box, strict=True))
+        """Whether a box passes the end of the pixels, and some tap finds more of the operand there."""
+        axes = zip(self.sweeps, self.box, strict=True)
+        return any(sweep.length % box and sweep.length * sweep.step - sweep.shift < sweep.source for sweep, box in axes)
 
     @property
     def skips(self) -> bool:

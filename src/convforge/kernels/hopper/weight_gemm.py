@@ -30,7 +30,7 @@ class WeightJob(NamedTuple):
     partial: Any  # a pointer to the pieces; None where every tile is whole
     axes: Any
     order: Any  # constants: of the axes in the tensor maps
-    overhangs: Any  # whether any box passes the end of dy
+    overhangs: Any  # whether any box passes the end of dy, where x goes on
     dy: Any  # tensor map [N, spatial..., G * filters] or [N, spatial..., G, filters]
     x: Any  # likewise
 
