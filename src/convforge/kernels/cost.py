@@ -55,6 +55,15 @@ PLANAR_TF32 = tuple(PLANAR[0]._replace(tensor=share) for share in (0.08385, 0.16
 STREAMING = Efficiency(memory=0.827)  # a pass that copies
 PERMUTING = Efficiency(memory=0.5907, gathered=0.05261)  # one that permutes or adds up
 
+# How many times dearer a thin kernel's gathers become.
+THIN_SCATTERED = (
+    3,
+    7,
+)  # from a channels-first wide image in backward weight: in tiles of up to 64 channels, and of 128
+THIN_WIDE_TYPE = (2, 3)  # with 32 bits, which take twice the registers: for few terms, and for many
+THIN_SPILLS = (3, 6)  # in backward weight with many terms and too few rows for wgmma; more if both sides are gathered
+THIN_INTERLEAVED = 1.5  # with groups side by side, beyond what the portable kernel loses there and does not count
+
 
 def seconds(work: Work, efficiency: Efficiency, device: Device) -> float:
     """For one processor, with its share of the memory's bandwidth."""

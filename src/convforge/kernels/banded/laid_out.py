@@ -123,7 +123,8 @@ def banded(BODY: gl.constexpr, job: Job, args: gl.tuple, SHAPES: gl.constexpr, s
         results = by_segment(right, job.shape.block)
     else:
         results = gl.full(SHAPES[1], 0, job.a.dtype, spread.results)
-    sums, filters = gl.full(SHAPES[4], 0, gl.float32, spread.sums), gl.full(SHAPES[5], 0, job.a.dtype, spread.filters)
+    sums = gl.full(SHAPES[4], 0, gl.float32, spread.sums)
+    filters = None if spread.filters is None else gl.full(SHAPES[5], 0, job.a.dtype, spread.filters)
     multiply: gl.constexpr = _multiply_shuffled if spread.shuffled else _multiply
     first = None if spread.rings[0] is None else _ring(sources, spread.ahead + 1, spread.rings[0])
     if spread.run is not None:

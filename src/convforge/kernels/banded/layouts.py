@@ -112,7 +112,7 @@ def spread_of(tiling: BandTiling, sources: Strided, results: Strided) -> Spread:
         left=gl.DotOperandLayout(0, sums, 2),
         right=gl.DotOperandLayout(1, sums, 2),
         sums=sums,
-        filters=_taps(shapes[5], warps).over_threads(shapes[5]),
+        filters=_taps(shapes[5], warps).over_threads(shapes[5]) if weight else None,
         rings=tuple(rings),
         run=gl.constexpr((_RUN_SLOTS, run * block, window)) if tiling.queues_bands else None,
         wgmma=tiling.device.hopper,

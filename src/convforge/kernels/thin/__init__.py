@@ -6,6 +6,7 @@ from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
 from ...runtime.device import Device
 from ...runtime.steps import Launch, map_leaves
+from .. import cost
 from ..common import arguments, boxes, products, splits
 from ..common.arguments import CHANNELS
 from ..common.staging import repeats_input, stage, staged
@@ -19,12 +20,6 @@ _MAX_TERMS = 512
 _MAX_ACCUMULATORS = 64 * 160  # in backward weight, where one program holds every term
 _STEP = 32  # terms
 _MAX_UNROLL = 6
-# Backward weight reads a channels-first wide image an element at a time: in tiles of up to 64 channels, and of 128.
-_SCATTERED = (3, 7)
-# Elements of 32 bits take twice the registers, and TF32 is rounded in them: with few terms, and with many.
-_WIDE_TYPE = (2, 3)
-# Backward weight with many terms and too few rows for wgmma runs out of registers: more so if it gathers both sides.
-_SPILLS = (3, 6)
 
 
 def _launch(
@@ -88,11 +83,11 @@ def _plain_offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]
     while width > 16 and ((weight and width * terms > _most_accumulators(device)) or (wide_type and width > 64)):
         width //= 2
     scattered = weight and not wide_image(problem).contiguous_along(CHANNELS)
-    reads = _SCATTERED[width > 64] if scattered and not wide_type else 1
+    reads = cost.THIN_SCATTERED[width > 64] if scattered and not wide_type else 1
     rate = rate_of(problem, device, width, terms + width * reads)
-    rate *= _WIDE_TYPE[terms > 2 * _STEP] if wide_type else 1
+    rate *= cost.THIN_WIDE_TYPE[terms > 2 * _STEP] if wide_type else 1
     if weight and terms > 2 * _STEP and width < 64:
-        rate *= _SPILLS[scattered]
+        rate *= cost.THIN_SPILLS[scattered]
     # 64 pixels make two warps, whose registers hold a wide tile only if it takes one step.
     # In backward weight, mma.sync holds both operands in registers, and with many terms has no room for 128 pixels.
     crowded = weight and terms > 2 * _STEP and device.backend == "cuda" and not device.hopper

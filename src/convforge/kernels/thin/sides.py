@@ -20,9 +20,6 @@ from ..family import PlanBuilder, cdiv
 from .gather import Fold, Gradient
 
 MAX_DEPTH = 7
-# Where groups lie side by side, no two pixels share a sector. That costs more than this, but it slows the portable
-# kernel as well, whose estimate leaves it out.
-_INTERLEAVED = 1.5
 
 Side = TypeVar("Side")
 
@@ -75,7 +72,7 @@ def rate_of(problem: ConvProblem, device: Device, width: int, elements: float) -
     """For tiles of that `width`, whose work on a pixel is that of gathering so many `elements`."""
     work = cost.Work(gathered=problem.groups * cdiv(width_of(problem), width) * elements)
     interleaved = problem.groups > 1 and problem.a.tensor.strides[0] < problem.a.tensor.strides[-1]
-    return cost.shared_seconds(work, cost.THIN, device) * (_INTERLEAVED if interleaved else 1)
+    return cost.shared_seconds(work, cost.THIN, device) * (cost.THIN_INTERLEAVED if interleaved else 1)
 
 
 @contextmanager
