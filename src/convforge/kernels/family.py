@@ -50,6 +50,7 @@ class Offer(NamedTuple):
     inner: str = ""  # of a rewrite: the family that runs its inner problem
     passes: float = 0  # seconds of the passes around its kernel
     counts_tiles: bool = False  # whether `seconds` does, and so holds for small images too
+    scatters: bool = True  # whether a channels-first result costs it as much as a pass would
 
     @property
     def route(self) -> tuple[str, str]:

@@ -94,10 +94,8 @@ def detoured(builder: PlanBuilder, problem: ConvProblem, wanted: bool) -> Iterat
     put_in_place(builder, diverted.results, problem.results, steady)
 
 
-def with_passes(
-    replies: Sequence[Offer | Refusal], problem: ConvProblem, device: Device, a: bool, b: bool, scatters: bool = True
-) -> list[Offer | Refusal]:
-    """Adds to each estimate the staging of the chosen images, and the detour of results that the kernel `scatters`."""
+def _passes(problem: ConvProblem, device: Device, a: bool, b: bool, scatters: bool) -> tuple[float, float]:
+    """Their rate and their seconds."""
     weight, strides = problem.direction is Direction.BACKWARD_WEIGHT, math.prod(axis.stride for axis in problem.window)
     spreads = problem.direction is Direction.BACKWARD_DATA
     moved = a * problem.depth * (1 if spreads else strides) + (b and weight) * problem.sizes[1]
@@ -105,9 +103,18 @@ def with_passes(
     moved += detours * problem.columns * (strides if spreads else 1)
     work = cost.Work(memory=2 * problem.groups * moved * problem.dtype.itemsize)
     rate = cost.shared_seconds(work, cost.STREAMING, device)
-    launches = a + (b and weight) + (detours > 0)
-    seconds = rate * problem.pixels + launches * cost.PASS_SECONDS
-    return [
-        each._replace(passes=each.passes + seconds, rate=each.rate + rate) if rate and isinstance(each, Offer) else each
-        for each in replies
-    ]
+    return rate, rate * problem.pixels + (a + (b and weight) + (detours > 0)) * cost.PASS_SECONDS
+
+
+def with_passes(
+    replies: Sequence[Offer | Refusal], problem: ConvProblem, device: Device, a: bool, b: bool
+) -> list[Offer | Refusal]:
+    """Adds to each estimate the staging of the chosen images, and the detour of results that an offer `scatters`."""
+    kinds = {each.scatters for each in replies if isinstance(each, Offer)}
+    passes = {scatters: _passes(problem, device, a, b, scatters) for scatters in kinds}
+
+    def charged(offer: Offer) -> Offer:
+        rate, seconds = passes[offer.scatters]
+        return offer._replace(passes=offer.passes + seconds, rate=offer.rate + rate) if rate else offer
+
+    return [charged(each) if isinstance(each, Offer) else each for each in replies]

@@ -34,20 +34,6 @@ def _fault(problem: ConvProblem, device: Device) -> str | None:
     return None
 
 
-def _with_passes(
-    replies: list[Offer | Refusal], problem: ConvProblem, device: Device, a: bool, b: bool
-) -> list[Offer | Refusal]:
-    """A signal's halo leaves no lines to store. A layer whose windows do not overlap pays for its result in any case:
-    memory binds it, which these rates leave out and the other families' do not."""
-    from .stores import in_lines
-
-    if not in_lines(problem) or all(axis.filter <= axis.stride for axis in problem.window):
-        return with_passes(replies, problem, device, a, b)
-    apart = [len(problem.window) == 1 and each.name.endswith("_halo") for each in replies]
-    pairs = zip(replies, apart, strict=True)
-    return [with_passes([each], problem, device, a, b, scatters)[0] for each, scatters in pairs]
-
-
 def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
     if fault := _fault(problem, device):
         return [Refusal("hopper", fault)]
@@ -62,7 +48,7 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
         replies = tap_plan.offers(problem, device)
     if problem.direction is not Direction.BACKWARD_DATA and problem.window[-1].stride > LIMITS.step:
         replies = [r._replace(rate=r.rate / _FILLED) if isinstance(r, Offer) else r for r in replies]
-    replies = _with_passes(replies, problem, device, *needs_staging(problem))
+    replies = with_passes(replies, problem, device, *needs_staging(problem))
     if takes_prologue(problem):
-        replies += _with_passes(tap_plan.offers(problem, device, prologue=True), problem, device, False, False)
+        replies += with_passes(tap_plan.offers(problem, device, prologue=True), problem, device, False, False)
     return replies

@@ -137,6 +137,7 @@ class _Fit(NamedTuple):
     rate: float
     size_class: int
     fusion_rate: float
+    scatters: bool
 
 
 def _fit(problem: ConvProblem, device: Device, tile: TileConfig) -> _Fit | Refusal:
@@ -154,7 +155,9 @@ def _fit(problem: ConvProblem, device: Device, tile: TileConfig) -> _Fit | Refus
         return Refusal(tile.name, "the prologue differs between images, and this box would span several")
     fed = [tiling if feed is tiling.feed else replace(tiling, feed=feed) for feed in _feeds(tiling)]
     rate, bare_rate = min(each.rates() for each in fed)
-    return _Fit(fed, rate, _size_class(problem, tile), max(rate - bare_rate, 0))
+    # Memory binds a layer whose windows do not overlap. These rates leave that out, and the other families' do not.
+    scatters = not tiling.store.in_lines or all(axis.filter <= axis.stride for axis in problem.window)
+    return _Fit(fed, rate, _size_class(problem, tile), max(rate - bare_rate, 0), scatters)
 
 
 @functools.lru_cache(maxsize=2048)
@@ -178,6 +181,9 @@ class _Sized:
     def best(self) -> tuple[float, TapTiling]:
         return min(((each.seconds(self.problem), each) for each in self.fit.tilings), key=lambda pair: pair[0])
 
+    def seconds(self) -> float:
+        return self.best[0]
+
     def build(self, builder: PlanBuilder) -> None:
         _build(builder, replace(self.best[1], problem=self.problem))
 
@@ -197,7 +203,9 @@ def _offer(problem: ConvProblem, fit: _Fit) -> Offer | Refusal:
         return Refusal(first.tile.name, "its box spans several images, whose sums must stay apart")
 
     sized, traits = _Sized(problem, fit), (fit.size_class, fit.fusion_rate, first.tile.stacked)
-    return Offer(first.tile.name, sized.build, lambda: sized.best[0], fit.rate, *traits, counts_tiles=True)
+    return Offer(
+        first.tile.name, sized.build, sized.seconds, fit.rate, *traits, counts_tiles=True, scatters=fit.scatters
+    )
 
 
 def offers(problem: ConvProblem, device: Device, prologue: bool = False) -> list[Offer | Refusal]:
