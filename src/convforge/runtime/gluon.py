@@ -25,6 +25,13 @@ def reshaped(buffer: Any, shape: Any, layout: Any, _semantic: Any = None) -> Any
     return _reinterpret(buffer, buffer.dtype, shape, layout, _semantic=_semantic)
 
 
+@builtin
+def as_words(matrix: Any, _semantic: Any = None) -> Any:
+    """A matrix of 16-bit elements, in pairs."""
+    layout = gl.NVMMASharedLayout(matrix.layout.swizzle_byte_width, 32, 2)
+    return _reinterpret(matrix, gl.int32, [matrix.shape[0], matrix.shape[1] // 2], layout, _semantic=_semantic)
+
+
 def slab_multiple(in_matrix: int) -> int:
     """What a ring's number of slabs must be a multiple of, for `widened` to make matrices of so many."""
     return in_matrix if RELEASE == "3.8" else 1

@@ -137,10 +137,10 @@ class Cover:
         return math.prod(self.counts)
 
     @property
-    def overhangs(self) -> bool:
-        """Whether a box passes the end of the pixels, and some tap finds more of the operand there."""
-        axes = zip(self.sweeps, self.box, strict=True)
-        return any(sweep.length % box and sweep.length * sweep.step - sweep.shift < sweep.source for sweep, box in axes)
+    def overhangs(self) -> list[bool]:
+        """For each axis, whether a box passes the end of the pixels, and some tap finds more of the operand there."""
+        pairs = zip(self.sweeps, self.box, strict=True)
+        return [each.length % box > 0 and each.length * each.step - each.shift < each.source for each, box in pairs]
 
     @property
     def skips(self) -> bool:

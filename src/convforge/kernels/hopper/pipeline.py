@@ -52,9 +52,9 @@ class Stages(NamedTuple):
     count: Any  # (job) -> how many work items this program has
     locate: Any  # (job, number, config) -> one of those, and its steps
     load: Any  # (job, item, ring, step, config) -> step: issue the item's copies
-    transform: Any  # (job, item, j, ring, slot, me, config): rewrite one warp's share of step j in place; or None
+    transform: Any  # (job, item, j, ring, slot, me, config): rewrite one warp's share of step j, and fence; or None
     begin: Any  # (job, item, own, config), before the multiplies; or None
-    inspect: Any  # (job, item, j, ring, slot, config) -> how many parts of step j to multiply; None for all
+    live: Any  # (job, item, j) -> how many parts of step j to multiply; None for all
     operands: Any  # (job, ring, slot, part, config) -> the first matrix of each product, and the second of each
     finish: Any  # (job, item, slices, own, lap, config)
 
@@ -136,7 +136,6 @@ def _transform(S: Stages, job: gl.tuple, ring: Ring, C: Config, me: gl.constexpr
             slot, parity = _slot(step + j, C)
             mbarrier.wait(ring.full.index(slot), parity)
             S.transform(job, item, j, ring, slot, me, C)
-            hopper.fence_async_shared()
             sync_warps()
             mbarrier.arrive(ring.ready.index(slot))
         step += steps
@@ -231,12 +230,12 @@ def _multiply(
                     if part == 0:
                         _release(ring, first + j - 1, j > 0, C)
             else:
-                live = C.parts if S.inspect is None else S.inspect(job, item, j, ring, slot, C)
+                live = C.parts if S.live is None else S.live(job, item, j)
                 pending = _issue(S, job, ring, slot, 0, sums, C)
                 for part in gl.static_range(1, C.parts):
-                    if S.inspect is None or part < live:
+                    if S.live is None or part < live:
                         pending = _issue(S, job, ring, slot, part, pending, C)
-                sums = _settle(pending, C.products * (C.parts if S.inspect is None else 1))
+                sums = _settle(pending, C.products * (C.parts if S.live is None else 1))
                 _release(ring, first + j - 1, j > 0, C)
         _pass_turn(next_turn)
         sums = _settle(sums, 0)

@@ -2,6 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
 
 from ...runtime.gluon import reshaped
 from ..common import taps
@@ -70,3 +71,4 @@ def apply_share(
         if overhangs:  # padding stays zero, whatever the prologue makes of zero
             value = gl.where(_rows_inside(axes, corner, rows) & inside[2], value, 0.0)
         piece.store(value)
+    hopper.fence_async_shared()

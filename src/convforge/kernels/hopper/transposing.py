@@ -9,6 +9,7 @@ are every other row. So where both operands pass through here, each eight rows a
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
 
 from ...runtime.gluon import reshaped
 from .pipeline import TRANSFORMERS
@@ -58,6 +59,7 @@ def transpose_share(matrices: gl.tuple, me: gl.constexpr, kept: gl.tensor, EVENS
             squares += (reshaped(matrices[i], [matrices[i].shape[1] // SIDE, SIDE, SIDE], _SWIZZLED).index(j),)
     for i in gl.static_range(me, len(squares), TRANSFORMERS):
         _transpose(squares[i], kept, EVENS_FIRST)
+    hopper.fence_async_shared()
 
 
 @gluon.jit

@@ -13,13 +13,12 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
 
-from ...runtime.gluon import as_box, sync_warps, tma_load, widened
+from ...runtime.gluon import as_box, tma_load, widened
 from ..common import taps
 from ..common.access import unravel
 from ..common.fragments import operand_layout
-from . import pipeline, stream_k, transposing
+from . import overhang, pipeline, stream_k, transposing
 from .pipeline import Config, Ring, Stages
 from .weight_result import PIECE_GAP, Filter, store_piece, store_whole
 
@@ -30,7 +29,8 @@ class WeightJob(NamedTuple):
     partial: Any  # a pointer to the pieces; None where every tile is whole
     axes: Any
     order: Any  # constants: of the axes in the tensor maps
-    overhangs: Any  # whether any box passes the end of dy, where x goes on
+    clears: Any  # whether any box has an `overhang`, leaving aside a halo's axis. A constant, except in TF32
+    trims: Any  # constant: whether one has along that axis. Those slabs of dy are not multiplied
     dy: Any  # tensor map [N, spatial..., G * filters] or [N, spatial..., G, filters]
     x: Any  # likewise
 
@@ -123,50 +123,15 @@ def _load_halo(job: WeightJob, item: Item, ring: Ring, step: gl.tensor, C: Confi
 
 
 @gluon.jit
-def _in_dy(job: WeightJob, origin: gl.tuple, rows: gl.tensor) -> gl.tensor:
-    """Past its end dy is zero but x may not be, and zero times NaN would reach taps that never read it."""
-    offsets, inside = taps.box_offsets(job.axes, rows), True
-    for i in gl.static_range(1, len(origin)):
-        inside &= origin[i] + offsets[i] < job.axes[i].length
-    return inside
+def _clear(job: WeightJob, item: Item, j: gl.tensor, ring: Ring, slot: gl.tensor, me: gl.constexpr, C: Config) -> None:
+    """But not along a halo, where other taps need the rows."""
+    origin = taps.box_origin(job.axes, item.first_box + j)
+    overhang.clear_share(job.axes, origin[:-1] if C.slabs > 1 else origin, ring.b, slot, me + j, C)
 
 
 @gluon.jit
-def _clear_overhang(
-    job: WeightJob, origin: gl.tuple, ring: Ring, slot: gl.tensor, AXES: gl.constexpr, C: Config
-) -> None:
-    """Clear the rows of x that lie past dy, if the box crosses its end along one of the first `AXES`."""
-    crosses = False
-    for i in gl.static_range(1, AXES):
-        crosses |= origin[i] + (1 << job.axes[i].log_box) > job.axes[i].length
-    if crosses:
-        lanes: gl.constexpr = C.slice_width // 8
-        layout: gl.constexpr = gl.BlockedLayout([1, 8], [32 // lanes, lanes], [gl.num_warps(), 1], [1, 0])
-        inside = _in_dy(job, origin, gl.arange(0, C.slab_rows, gl.SliceLayout(1, layout))[:, None])
-        for slab in range(C.slabs):
-            for piece in gl.static_range(len(ring.b)):
-                x = ring.b[piece].index(slot * C.slabs + slab)
-                x.store(gl.where(inside, x.load(layout), 0.0))
-        hopper.fence_async_shared()
-        sync_warps()
-
-
-@gluon.jit
-def _trim_chunks(job: WeightJob, item: Item, j: gl.tensor, ring: Ring, slot: gl.tensor, C: Config) -> gl.tensor:
-    if job.overhangs != 0:
-        _clear_overhang(job, taps.box_origin(job.axes, item.first_box + j), ring, slot, len(job.axes), C)
-    return gl.to_tensor(C.parts)
-
-
-@gluon.jit
-def _trim_halo(job: WeightJob, item: Item, j: gl.tensor, ring: Ring, slot: gl.tensor, C: Config) -> gl.tensor:
-    """Along the halo other taps need the rows past dy, so those slabs of dy are not multiplied."""
-    live = gl.to_tensor(C.parts)
-    if job.overhangs != 0:
-        origin = taps.box_origin(job.axes, item.first_box + j)
-        _clear_overhang(job, origin, ring, slot, len(job.axes) - 1, C)
-        live = job.axes[-1].length - origin[-1]
-    return live
+def _slabs_in_dy(job: WeightJob, item: Item, j: gl.tensor) -> gl.tensor:
+    return job.axes[-1].length - taps.box_origin(job.axes, item.first_box + j)[-1]
 
 
 @gluon.jit
@@ -174,9 +139,10 @@ def _transpose(
     job: WeightJob, item: Item, j: gl.tensor, ring: Ring, slot: gl.tensor, me: gl.constexpr, C: Config
 ) -> None:
     kept = gl.to_tensor(-1)
-    if job.overhangs != 0:
+    if job.clears != 0:
         rows = gl.arange(0, C.k, gl.BlockedLayout([1], [32], [1], [0]))
-        kept = gl.sum(_in_dy(job, taps.box_origin(job.axes, item.first_box + j), rows).to(gl.int32) << rows, 0)
+        inside = overhang.in_dy(job.axes, taps.box_origin(job.axes, item.first_box + j), rows)
+        kept = gl.sum(inside.to(gl.int32) << rows, 0)
     transposing.transpose_share([x.index(slot) for x in ring.b], me, kept, True)
 
 
@@ -222,13 +188,16 @@ def _run(S: Stages, job: WeightJob, x: gl.tuple, C: Config) -> None:
 @gluon.jit
 def weight_gemm_chunks(job: WeightJob, C: Config) -> None:
     x = [pipeline.matrices(job.x, C.stages, C.k, width) for width in C.widths]
-    _run(Stages(_count, _locate, _load_chunks, None, None, _trim_chunks, _chunk_operands, _finish), job, x, C)
+    clear: gl.constexpr = _clear if job.clears else None
+    _run(Stages(_count, _locate, _load_chunks, clear, None, None, _chunk_operands, _finish), job, x, C)
 
 
 @gluon.jit
 def weight_gemm_halo(job: WeightJob, C: Config) -> None:
     x = (pipeline.matrices(job.x, C.ring_slabs, C.slab_rows, C.slice_width),)
-    _run(Stages(_count, _locate, _load_halo, None, None, _trim_halo, _halo_operands, _finish), job, x, C)
+    clear: gl.constexpr = _clear if job.clears else None
+    live: gl.constexpr = _slabs_in_dy if job.trims else None
+    _run(Stages(_count, _locate, _load_halo, clear, None, live, _halo_operands, _finish), job, x, C)
 
 
 @gluon.jit

@@ -61,6 +61,7 @@ def _build(builder: PlanBuilder, tiling: WeightTiling) -> None:
     problem, device, tile, cover, halo = tiling.problem, builder.device, tiling.tile, tiling.cover, tiling.halo
     partial = maps.pointer(builder.scratch(problem.accumulator, (_partial_sums(tile, partition),), (0,)))
     large = math.prod(problem.sizes) >= _LARGE_FILTER
+    clears = any(cover.overhangs[:-1] if halo else cover.overhangs)
     with detoured(builder, problem, large) as final, routed(builder, final.sizes, final.results) as targets:
         result = _result(tiling, targets)
         job = WeightJob(
@@ -69,11 +70,12 @@ def _build(builder: PlanBuilder, tiling: WeightTiling) -> None:
             partial=partial if partition.cut else None,
             axes=replace(cover, halo=halo and replace(halo, run=1)).axes(),  # chunks count single taps
             order=tuple(map(tl.constexpr, cover.order)),
-            overhangs=int(cover.overhangs),
+            clears=int(clears) if tiling.transposes else tl.constexpr(clears),
+            trims=tl.constexpr(bool(halo) and cover.overhangs[-1]),
             dy=maps.image(problem.b.tensor, cover, [1] * len(cover.box), tile.m, problem.tf32),
             x=maps.source(problem.a.tensor, cover, tiling.chunk, problem.tf32),
         )
-        registers = tile.spare_registers if tiling.transposes else _PRODUCER_REGISTERS
+        registers = tile.spare_registers if tiling.transposes or clears else _PRODUCER_REGISTERS
         config = tiles.config(
             problem, tile, tiling.slot, tiling.chunk, tiling.slot.stages(device.shared_bytes), registers
         )
