@@ -48,6 +48,11 @@ class Sweep:
         """In one phase."""
         return cdiv(cdiv(self.length, self.phases), box)
 
+    def most_taps(self, box: int) -> int:
+        """That any one box meets."""
+        move = self.dilation * self.period // self.phases
+        return min(cdiv(self.taps, self.period), cdiv(self.source + (box - 1) * self.step, move))
+
     def visits(self, box: int) -> float:
         """Pairs of a box and a tap that see some of the operand."""
         sample = range(0, self.taps, cdiv(self.taps, _SAMPLED_TAPS))
@@ -136,11 +141,15 @@ class Cover:
     def boxes(self) -> int:
         return math.prod(self.counts)
 
+    @functools.cached_property
+    def most_taps(self) -> int:
+        return math.prod(map(Sweep.most_taps, self.sweeps, self.box))
+
     @property
-    def overhangs(self) -> list[bool]:
-        """For each axis, whether a box passes the end of the pixels, and some tap finds more of the operand there."""
-        pairs = zip(self.sweeps, self.box, strict=True)
-        return [each.length % box > 0 and each.length * each.step - each.shift < each.source for each, box in pairs]
+    def overhangs(self) -> bool:
+        """Whether a box passes the end of the pixels, and some tap finds more of the operand there."""
+        axes = zip(self.sweeps, self.box, strict=True)
+        return any(sweep.length % box and sweep.length * sweep.step - sweep.shift < sweep.source for sweep, box in axes)
 
     @property
     def skips(self) -> bool:

@@ -54,7 +54,7 @@ class Stages(NamedTuple):
     load: Any  # (job, item, ring, step, config) -> step: issue the item's copies
     transform: Any  # (job, item, j, ring, slot, me, config): rewrite one warp's share of step j, and fence; or None
     begin: Any  # (job, item, own, config), before the multiplies; or None
-    live: Any  # (job, item, j) -> how many parts of step j to multiply; None for all
+    live: Any  # (job, item, j, config) -> how many parts of step j to multiply; None for all
     operands: Any  # (job, ring, slot, part, config) -> the first matrix of each product, and the second of each
     finish: Any  # (job, item, slices, own, lap, config)
 
@@ -230,7 +230,7 @@ def _multiply(
                     if part == 0:
                         _release(ring, first + j - 1, j > 0, C)
             else:
-                live = C.parts if S.live is None else S.live(job, item, j)
+                live = C.parts if S.live is None else S.live(job, item, j, C)
                 pending = _issue(S, job, ring, slot, 0, sums, C)
                 for part in gl.static_range(1, C.parts):
                     if S.live is None or part < live:

@@ -29,8 +29,7 @@ class WeightJob(NamedTuple):
     partial: Any  # a pointer to the pieces; None where every tile is whole
     axes: Any
     order: Any  # constants: of the axes in the tensor maps
-    clears: Any  # whether any box has an `overhang`, leaving aside a halo's axis. A constant, except in TF32
-    trims: Any  # constant: whether one has along that axis. Those slabs of dy are not multiplied
+    overhangs: Any  # whether any box passes the end of dy, where x goes on
     dy: Any  # tensor map [N, spatial..., G * filters] or [N, spatial..., G, filters]
     x: Any  # likewise
 
@@ -124,14 +123,18 @@ def _load_halo(job: WeightJob, item: Item, ring: Ring, step: gl.tensor, C: Confi
 
 @gluon.jit
 def _clear(job: WeightJob, item: Item, j: gl.tensor, ring: Ring, slot: gl.tensor, me: gl.constexpr, C: Config) -> None:
-    """But not along a halo, where other taps need the rows."""
-    origin = taps.box_origin(job.axes, item.first_box + j)
-    overhang.clear_share(job.axes, origin[:-1] if C.slabs > 1 else origin, ring.b, slot, me + j, C)
+    if job.overhangs != 0:
+        origin = taps.box_origin(job.axes, item.first_box + j)
+        overhang.clear_share(job.axes, origin[:-1] if C.slabs > 1 else origin, ring.b, slot, me + j, C)
 
 
 @gluon.jit
-def _slabs_in_dy(job: WeightJob, item: Item, j: gl.tensor) -> gl.tensor:
-    return job.axes[-1].length - taps.box_origin(job.axes, item.first_box + j)[-1]
+def _live_slabs(job: WeightJob, item: Item, j: gl.tensor, C: Config) -> gl.tensor:
+    """Along a halo other taps need the rows past dy. They are not cleared, and those slabs of dy are not multiplied."""
+    live = gl.to_tensor(C.parts)
+    if job.overhangs != 0:
+        live = job.axes[-1].length - taps.box_origin(job.axes, item.first_box + j)[-1]
+    return live
 
 
 @gluon.jit
@@ -139,7 +142,7 @@ def _transpose(
     job: WeightJob, item: Item, j: gl.tensor, ring: Ring, slot: gl.tensor, me: gl.constexpr, C: Config
 ) -> None:
     kept = gl.to_tensor(-1)
-    if job.clears != 0:
+    if job.overhangs != 0:
         rows = gl.arange(0, C.k, gl.BlockedLayout([1], [32], [1], [0]))
         inside = overhang.in_dy(job.axes, taps.box_origin(job.axes, item.first_box + j), rows)
         kept = gl.sum(inside.to(gl.int32) << rows, 0)
@@ -188,16 +191,13 @@ def _run(S: Stages, job: WeightJob, x: gl.tuple, C: Config) -> None:
 @gluon.jit
 def weight_gemm_chunks(job: WeightJob, C: Config) -> None:
     x = [pipeline.matrices(job.x, C.stages, C.k, width) for width in C.widths]
-    clear: gl.constexpr = _clear if job.clears else None
-    _run(Stages(_count, _locate, _load_chunks, clear, None, None, _chunk_operands, _finish), job, x, C)
+    _run(Stages(_count, _locate, _load_chunks, _clear, None, None, _chunk_operands, _finish), job, x, C)
 
 
 @gluon.jit
 def weight_gemm_halo(job: WeightJob, C: Config) -> None:
     x = (pipeline.matrices(job.x, C.ring_slabs, C.slab_rows, C.slice_width),)
-    clear: gl.constexpr = _clear if job.clears else None
-    live: gl.constexpr = _slabs_in_dy if job.trims else None
-    _run(Stages(_count, _locate, _load_halo, clear, None, live, _halo_operands, _finish), job, x, C)
+    _run(Stages(_count, _locate, _load_halo, _clear, None, _live_slabs, _halo_operands, _finish), job, x, C)
 
 
 @gluon.jit

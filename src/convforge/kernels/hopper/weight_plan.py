@@ -24,7 +24,6 @@ from .weight_tiling import WeightTiling
 _SMALL_TILE = 128 * 64
 _ADDED_AT_ONCE = 2048  # by one program of the second kernel; larger ones took up to 30 us longer
 _LARGE_FILTER = 1 << 19  # elements; scattering fewer costs less than one more launch
-_PRODUCER_REGISTERS = 88  # it keeps the coordinates of every chunk
 
 
 def _result(tiling: WeightTiling, targets: tuple[Target, ...]) -> Filter:
@@ -61,7 +60,6 @@ def _build(builder: PlanBuilder, tiling: WeightTiling) -> None:
     problem, device, tile, cover, halo = tiling.problem, builder.device, tiling.tile, tiling.cover, tiling.halo
     partial = maps.pointer(builder.scratch(problem.accumulator, (_partial_sums(tile, partition),), (0,)))
     large = math.prod(problem.sizes) >= _LARGE_FILTER
-    clears = any(cover.overhangs[:-1] if halo else cover.overhangs)
     with detoured(builder, problem, large) as final, routed(builder, final.sizes, final.results) as targets:
         result = _result(tiling, targets)
         job = WeightJob(
@@ -70,15 +68,12 @@ def _build(builder: PlanBuilder, tiling: WeightTiling) -> None:
             partial=partial if partition.cut else None,
             axes=replace(cover, halo=halo and replace(halo, run=1)).axes(),  # chunks count single taps
             order=tuple(map(tl.constexpr, cover.order)),
-            clears=int(clears) if tiling.transposes else tl.constexpr(clears),
-            trims=tl.constexpr(bool(halo) and cover.overhangs[-1]),
+            overhangs=int(cover.overhangs),
             dy=maps.image(problem.b.tensor, cover, [1] * len(cover.box), tile.m, problem.tf32),
             x=maps.source(problem.a.tensor, cover, tiling.chunk, problem.tf32),
         )
-        registers = tile.spare_registers if tiling.transposes or clears else _PRODUCER_REGISTERS
-        config = tiles.config(
-            problem, tile, tiling.slot, tiling.chunk, tiling.slot.stages(device.shared_bytes), registers
-        )
+        stages = tiling.slot.stages(device.shared_bytes)
+        config = tiles.config(problem, tile, tiling.slot, tiling.chunk, stages, tile.spare_registers)
         kernel = weight_gemm_halo if halo else weight_gemm_transposed if tiling.transposes else weight_gemm_chunks
         programs = min(partition.programs, device.processors) if partition.whole else partition.programs
         builder.steps.append(Launch(tile.name, kernel, programs, (job, config), tile.options))
