@@ -103,12 +103,12 @@ def seconds_per_tile(work: TileWork, device: Device) -> float:
     return cost.shared_seconds(cost.Work(cycles=_tile_cycles(work)[0]), cost.HOPPER, device)
 
 
-def seconds(work: TileWork, tiles: int, device: Device, dram_bytes: int, uneven: bool = False) -> float:
-    """Tiles of `uneven` length leave no sharp edge between waves."""
-    share = tiles / device.processors
-    waves = share + 0.5 if uneven and share > 1 else cdiv(tiles, device.processors)
+def seconds(work: TileWork, tiles: int, device: Device, dram_bytes: int, longest: TileWork | None = None) -> float:
+    """Where phases or padding make tiles uneven, `work` is their mean, and some processor draws the `longest`."""
+    share, waves = tiles / device.processors, cdiv(tiles, device.processors)
     between, last = _tile_cycles(work)
-    busiest = cost.Work(cycles=(waves - _THROTTLE * (waves - share)) * between + last)
+    most = (waves - 1) * between + (_tile_cycles(longest)[0] if longest else between)
+    busiest = cost.Work(cycles=most - _THROTTLE * (most - share * between) + last)
     moving = cost.shared_seconds(cost.Work(memory=dram_bytes), cost.HOPPER, device)
     return cost.HOPPER_LAUNCH_SECONDS + _slowest(cost.seconds(busiest, cost.HOPPER, device), moving)
 

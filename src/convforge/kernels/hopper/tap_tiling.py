@@ -233,8 +233,8 @@ class TapTiling:
     def seconds(self, problem: ConvProblem) -> float:
         """Of any problem with the same `layer_key`."""
         cover = self._cover_of(problem)
-        work = self._work(cover.visits / cover.boxes)
-        main = cycles.seconds(work, cover.boxes * self.lanes, self.device, problem.bytes, cover.phases > 1)
+        usual, longest = self._work(cover.visits / cover.boxes), self._work(cover.most_taps)
+        main = cycles.seconds(usual, cover.boxes * self.lanes, self.device, problem.bytes, longest)
         copies = self.feed in (Feed.COPIED, Feed.PADDED)
         main += self.tile.stacked * cost.STACKED_SECONDS
         return main + copies * cycles.repack_seconds(problem.b.tensor.bytes, self.device)
