@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ...problem.conv import ConvProblem
+from ...problem.strided import SECTOR_BYTES
 from ...runtime.device import Device
 from ..common import boxes
 from ..common.boxes import Cover, Halo
@@ -19,6 +20,7 @@ _SLAB_ROWS = 16  # the depth of one wgmma
 # under another tap, and if its whole box lies in the padding.
 _SHIFTED_ROW, _REPEATED_ROW, _OUTSIDE_ROW = 0.2, 0.3, 2.5
 _REREAD_ROW = 0.07  # what any row of a pointwise layer adds, if several tiles read it from L2
+_SPLIT_ROW = 0.35  # and any row that shares a sector with the next
 # Threads store their sums themselves, which costs as much as TMA moving so many bytes.
 _PIECE_STORE, _FINAL_STORE = 4, 12
 
@@ -105,6 +107,8 @@ class WeightTiling:
         ragged = x * _OUTSIDE_ROW * outside
         if problem.groups == 1:
             ragged += dy * (1 - problem.sizes[1] / self.counts[1] / tile.m) + x * (1 - problem.depth / padded)
+        pairs = ((dy, problem.sizes[1]), (x, problem.depth))
+        ragged += sum(rows * _SPLIT_ROW for rows, channels in pairs if channels * problem.dtype.itemsize % SECTOR_BYTES)
         if problem.taps > 1:
             ragged += x * (_SHIFTED_ROW + (0 if halo else _REPEATED_ROW * max(1 - padded / tile.n, 0)))
         elif math.prod(self.counts[1:]) > 1:
