@@ -138,6 +138,25 @@ def test_hopper_adds_the_pieces_of_long_sums_and_keeps_nan_to_its_taps(n, c, k, 
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("c", [96, 256])
+@pytest.mark.parametrize(
+    "n, size, stride", [(2, (19, 21), 1), (32, (15, 15), 2), (1, (7, 9, 13), 1), (3, (301,), 2)], ids=str
+)
+def test_hopper_clears_every_row_of_x_that_lies_past_dy(n, c, size, stride):
+    on_hopper()
+    x = last(integers((n, c, *size), torch.bfloat16, "cuda"))
+    dy = last(integers((n, 264, *((length - 3) // stride + 1 for length in size)), torch.bfloat16, "cuda"))
+    for axis in range(2, x.dim()):
+        x.select(axis, -1).fill_(torch.nan)  # only the last tap along that axis reads it
+    options = {"stride": stride, "out_dtype": torch.float32}
+    problem = Sample("conv_backward_weight", (x, dy, (264, c, *[3] * len(size))), options)
+    expected = problem.plan(kernel="naive")()
+    assert expected.isfinite().sum() == 264 * c * 2 ** len(size)
+    for kernel in problem.accepted("hopper"):
+        assert_exact(problem.plan(kernel=kernel)(), expected)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(24))
 def test_hopper_walks_a_pointwise_layer_as_one_axis(seed):
     problem = hopper_problem(seed, window=one_tap, tiled=True)
