@@ -7,7 +7,7 @@ from ...problem import dtypes
 from ...problem.conv import ConvProblem
 from ...problem.geometry import Direction
 from ...problem.strided import SECTOR_BYTES
-from ...runtime.compiler import gluon_fault
+from ...runtime.compiler import RELEASE, gluon_fault
 from ...runtime.device import Device
 from .. import cost
 from ..family import Offer, Refusal, cdiv, next_power_of_2
@@ -34,7 +34,8 @@ def _tiles(problem: ConvProblem) -> list[TileConfig]:
         usual = TileConfig(16, 16, 16, 16, 4, 4, 2) if last else TileConfig(4, 32, 16, 16, 4, 4, 3)
         lone = TileConfig(1, 16, 32, 32, 1, 4, 8) if weight else TileConfig(1, 64, 32, 32, 4, 8, 2)
         return [usual, lone]
-    usual = TileConfig(16, 16, 16, 8, 4 if weight else 8, 7, 2) if last else TileConfig(8, 16, 16, 8, 4, 7, 3)
+    resident = 2 if weight and problem.window[-2].filter > 5 and RELEASE != "3.6" else 3  # later Tritons would spill
+    usual = TileConfig(16, 16, 16, 8, 4 if weight else 8, 7, 2) if last else TileConfig(8, 16, 16, 8, 4, 7, resident)
     lone = TileConfig(1, 16, 32, 16, 1, 8, 8) if weight else TileConfig(1, 64, 32, 16, 4, 16, 2)
     return [usual, TileConfig(8, 16, 32, 8, 8, 14, 1), lone]
 

@@ -34,9 +34,7 @@ def _clear(
     """Chunks lie one after another, and the swizzle moves nothing between rows."""
     height: gl.constexpr = min(C.slab_rows, 32)
     count: gl.constexpr = ring.shape[1] * ring.shape[2] // (height * C.slice_width)  # in one matrix
-    layout: gl.constexpr = gl.BlockedLayout(
-        [1, 4], [16, 2], [1, 1], [0, 1]
-    )  # few masks, and few addresses, for each lane
+    layout: gl.constexpr = gl.BlockedLayout([1, 4], [16, 2], [1, 1], [0, 1])  # a lane needs few masks or addresses
     pieces = reshaped(ring, [ring.shape[0] * count, height, C.slice_width], ring.layout)
     for turn in range(first, C.slabs * count, TRANSFORMERS):
         piece = as_words(pieces.index(slot * C.slabs * count + turn))
