@@ -56,10 +56,7 @@ STREAMING = Efficiency(memory=0.827)  # a pass that copies
 PERMUTING = Efficiency(memory=0.5907, gathered=0.05261)  # one that permutes or adds up
 
 # How many times dearer a thin kernel's gathers become.
-THIN_SCATTERED = (
-    3,
-    7,
-)  # from a channels-first wide image in backward weight: in tiles of up to 64 channels, and of 128
+THIN_SCATTERED = (3, 7)  # from a channels-first wide image in backward weight: up to 64 channels in a tile, and 128
 THIN_WIDE_TYPE = (2, 3)  # with 32 bits, which take twice the registers: for few terms, and for many
 THIN_SPILLS = (3, 6)  # in backward weight with many terms and too few rows for wgmma; more if both sides are gathered
 THIN_INTERLEAVED = 1.5  # with groups side by side, beyond what the portable kernel loses there and does not count
