@@ -9,6 +9,9 @@ from ...runtime.gluon import as_words, reshaped
 from ..common import taps
 from .pipeline import TRANSFORMERS, Config
 
+_ROWS = gl.constexpr(16)  # that a warp clears at a time
+_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 4], [16, 2], [1, 1], [0, 1]))  # a lane has one row, and so one mask
+
 
 @gluon.jit
 def in_dy(axes: gl.tuple, origin: gl.tuple, rows: gl.tensor) -> gl.tensor:
@@ -32,14 +35,12 @@ def _clear(
     axes: gl.tuple, origin: gl.tuple, ring: gl.shared_memory_descriptor, slot: gl.tensor, first: gl.tensor, C: Config
 ) -> None:
     """Chunks lie one after another, and the swizzle moves nothing between rows."""
-    height: gl.constexpr = min(C.slab_rows, 32)
-    count: gl.constexpr = ring.shape[1] * ring.shape[2] // (height * C.slice_width)  # in one matrix
-    layout: gl.constexpr = gl.BlockedLayout([1, 4], [16, 2], [1, 1], [0, 1])  # a lane needs few masks or addresses
-    pieces = reshaped(ring, [ring.shape[0] * count, height, C.slice_width], ring.layout)
+    count: gl.constexpr = ring.shape[1] * ring.shape[2] // (_ROWS * C.slice_width)  # in one matrix
+    pieces = reshaped(ring, [ring.shape[0] * count, _ROWS, C.slice_width], ring.layout)
     for turn in range(first, C.slabs * count, TRANSFORMERS):
         piece = as_words(pieces.index(slot * C.slabs * count + turn))
-        rows = (turn * height & (C.slab_rows - 1)) + gl.arange(0, height, gl.SliceLayout(1, layout))[:, None]
-        piece.store(gl.where(in_dy(axes, origin, rows), piece.load(layout), 0))
+        rows = (turn * _ROWS & (C.slab_rows - 1)) + gl.arange(0, _ROWS, gl.SliceLayout(1, _LAYOUT))[:, None]
+        piece.store(gl.where(in_dy(axes, origin, rows), piece.load(_LAYOUT), 0))
 
 
 @gluon.jit
