@@ -135,7 +135,8 @@ def banded(BODY: gl.constexpr, job: Job, args: gl.tuple, SHAPES: gl.constexpr, s
     BODY(
         job,
         Tools(
-            *(sources, results, left, right, sums, filters),
+            *(sources, results, left, right, sums),
+            filters,
             *(_grid, _convert, multiply),
             spread.ahead,
             first,
