@@ -116,9 +116,7 @@ def test_precompile_keeps_the_dry_run(where, monkeypatch):
     with torch.no_grad():
         cf.precompile(fused.encode, x)
         assert events == ["dry"]
-        torch.testing.assert_close(
-            fused.encode(x).latent_dist.mean, vae.encode(x).latent_dist.mean, atol=1e-2, rtol=1e-2
-        )
+        assert_same(round_trip(fused, x), round_trip(vae, x))
 
 
 def test_hooks_and_dropout_meet_no_dry_run(where):

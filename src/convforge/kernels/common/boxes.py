@@ -44,14 +44,18 @@ class Sweep:
     def period(self) -> int:
         return self.phases // math.gcd(self.phases, self.dilation)
 
+    @property
+    def move(self) -> int:
+        """Operand positions between the taps of a phase."""
+        return self.dilation * self.period // self.phases
+
     def boxes(self, box: int) -> int:
         """In one phase."""
         return cdiv(cdiv(self.length, self.phases), box)
 
     def most_taps(self, box: int) -> int:
         """That any one box meets."""
-        move = self.dilation * self.period // self.phases
-        return min(cdiv(self.taps, self.period), cdiv(self.source + (box - 1) * self.step, move))
+        return min(cdiv(self.taps, self.period), cdiv(self.source + (box - 1) * self.step, self.move))
 
     def visits(self, box: int) -> float:
         """Pairs of a box and a tap that see some of the operand."""
@@ -174,7 +178,7 @@ class Cover:
                 boxes=divisor(sweep.boxes(box)),
                 taps=sweep.taps // run,
                 step=sweep.step,
-                move=divisor(run * sweep.dilation * sweep.period // sweep.phases),
+                move=divisor(run * sweep.move),
                 shift=sweep.shift,
                 first_tap=sweep.taps - 1 if sweep.reversed else 0,
                 tap_step=run * (-sweep.period if sweep.reversed else 1),

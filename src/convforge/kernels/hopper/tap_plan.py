@@ -202,9 +202,17 @@ def _offer(problem: ConvProblem, fit: _Fit) -> Offer | Refusal:
     if first.tile.stacked and len(problem.window) == 2 and boxes.sums_each_image(problem):
         return Refusal(first.tile.name, "its box spans several images, whose sums must stay apart")
 
-    sized, traits = _Sized(problem, fit), (fit.size_class, fit.fusion_rate, first.tile.stacked)
+    sized = _Sized(problem, fit)
     return Offer(
-        first.tile.name, sized.build, sized.seconds, fit.rate, *traits, counts_tiles=True, scatters=fit.scatters
+        first.tile.name,
+        sized.build,
+        sized.seconds,
+        fit.rate,
+        fit.size_class,
+        fit.fusion_rate,
+        by_size=first.tile.stacked,
+        counts_tiles=True,
+        scatters=fit.scatters,
     )
 
 
