@@ -95,6 +95,17 @@ def hopper_tiles(call):
     print(len(seen))
 
 
+def signals():
+    """A codec's layer on one clip: the pixels that its tiles cover, over those that it has."""
+    for call in ("conv", "conv_backward_data"):
+        plan = layer(call, 1, torch.float16, size=8192, batch=1, taps=16, stride=8, padding=4)
+        for name in ("hopper_64x64", "hopper_128x256", "hopper_256x64_pingpong"):
+            compiled(forced := program(plan, devices.H100, name))
+            job, tile = forced.steps[0].args
+            pixels = 1024 if call == "conv" else 8192
+            print(job.items * tile.m.value * tile.n.value / (256 * pixels))
+
+
 def sources():
     kept, x, w = last(1, 96, 2, 240, 416), last(1, 96, 4, 240, 416), last(96, 96, 3, 3, 3)
     skip, wide = last(8, 128, 64, 64), last(128, 256, 3, 3)

@@ -43,6 +43,10 @@ def test_hopper_writes_channels_first_lines_of_whole_sectors_without_a_copy():
     assert offline("lines").splitlines() == ["1 v4.b32", "1 v4.b32", "2"]
 
 
+def test_one_clip_at_a_long_stride_fills_its_tiles():
+    assert offline("signals").split() == ["1.0"] * 6
+
+
 def test_a_stem_is_gathered_in_pairs_in_either_layout():
     assert offline("stems").splitlines() == ["thin_64x64_wgmma 4"] * 4
 

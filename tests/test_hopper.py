@@ -15,6 +15,7 @@ from convforge.sampling.convolutions import (
     long_stride,
     one_tap,
     plain_window,
+    signal,
     stem,
     unstrided,
 )
@@ -68,6 +69,27 @@ def test_hopper(seed):
 @pytest.mark.parametrize("seed", range(32))
 def test_hopper_takes_any_stride(seed):
     run_some_candidate(hopper_problem(seed, channels=(8, 40, 64), window=long_stride), "hopper", seed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(48))
+def test_hopper_moves_a_strided_signal_in_several_copies(seed):
+    problem = hopper_problem(seed, calls=CALLS[:3], window=signal, large=seed % 2 == 0)
+    run_some_candidate(problem, "hopper", seed, **hooks(problem, seed) if seed % 4 == 3 else {})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", [cf.conv, cf.conv_transpose])
+@pytest.mark.parametrize(("n", "length", "stride"), [(1, 5003, 8), (7, 331, 5)])
+def test_every_tile_adds_a_residual_to_a_strided_signal(call, n, length, stride):
+    on_hopper()
+    x, w = (last(integers(shape, torch.float16, "cuda")) for shape in ((n, 256, length), (256, 256, 2 * stride)))
+    problem = Sample(call.__name__, (x, w), {"stride": stride, "padding": 3})
+    like = problem.plan()()
+    problem = problem.given(epilogue=cf.fuse(torch.add, torch.empty_like(like).copy_(integers(like.shape))))
+    expected = problem.plan(kernel="naive")()
+    for kernel in problem.accepted("hopper"):
+        assert_exact(problem.plan(kernel=kernel)(), expected)
 
 
 @pytest.mark.gpu

@@ -53,6 +53,13 @@ def long_stride(rng: Random, rank: int) -> list[list[int]]:
     return [taps, strides, [1] * rank]
 
 
+def signal(rng: Random, rank: int) -> list[list[int]]:
+    taps, strides, dilations = [1] * rank, [1] * rank, [1] * rank
+    along = rng.randrange(rank)
+    taps[along], strides[along] = rng.randint(3, 16), rng.choice((3, 4, 5, 8))
+    return [taps, strides, dilations]
+
+
 def one_tap(rng: Random, rank: int) -> list[list[int]]:
     return [[1] * rank] * 3
 

@@ -13,11 +13,11 @@ from ..planning.program import Program, program_for
 from ..problem import Problem, dtypes
 from ..runtime.device import Device
 from . import convolutions, norms, pools, tensors
-from .convolutions import long_stride, long_window, one_tap, patches, plain_window, stem, unstrided, wide_window
+from .convolutions import long_stride, long_window, one_tap, patches, plain_window, signal, stem, unstrided, wide_window
 from .fusions import FUSIONS, affine, converted, residual, statistics
 from .samples import ARRANGEMENTS, TYPES, Dice, Sample
 
-KINDS = 164
+KINDS = 172
 _NEW_LAYERS, _NEW_IMAGES = 4, 20  # that a case tries before it keeps its kind's own sizes
 _ARRANGED = ("last", "last", "named", *ARRANGEMENTS)
 WIDE = (3, 20, 8, 24, 32, 64, 72, 96, 128, 192, 264)
@@ -131,6 +131,8 @@ _SOURCES: tuple[tuple[str, Draw], ...] = (
     ("_wgmma", _half(_convolution, channels=(1, 3, 4, 10, 19, 24, 64, 136), groups=(1, 1, 2), window=stem)),
     ("_stacked_halo", _convolution(channels=HALO, window=unstrided)),
     ("_stacked_halo", _convolution(channels=(8, 16, 24), groups=(2, 4, 6), window=unstrided, arrangement="last")),
+    ("hopper", _convolution(channels=WIDE, window=signal)),
+    ("hopper", _convolution(channels=WIDE, window=signal, rank=1, arrangement="last")),
 )
 
 

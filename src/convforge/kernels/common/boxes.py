@@ -166,6 +166,11 @@ class Cover:
 
         return not all(map(whole, self.sweeps, self.box, self.runs))
 
+    def cut(self, rows: int) -> "Cover":
+        """With a box of only a tile's first `rows`. Each later run of as many is that box, moved."""
+        inner = (math.prod(self.box[i + 1 :]) for i in range(len(self.box)))
+        return replace(self, box=tuple(min(box, cdiv(rows, each)) for box, each in zip(self.box, inner, strict=True)))
+
     def axes(self) -> tuple[TapAxis, ...]:
         phased, order = self.phases > 1, self.order
         return tuple(

@@ -16,6 +16,7 @@ from ..common.arguments import CHANNELS
 from ..common.boxes import Cover, Limits, nested
 from ..common.planes import PIXELS, is_pointwise
 from ..common.staging import repeats_input
+from ..family import cdiv, next_power_of_2
 
 LIMITS = Limits(extent=256, step=8)
 _MAX_STRIDE_BYTES = 2**40
@@ -67,6 +68,12 @@ def takes_prologue(problem: ConvProblem) -> bool:
         return False
     plain = problem.groups == 1 and not repeats_input(problem) and reads_image(problem.a.tensor)
     return plain and not any(any(operand.strides[3:]) for operand in problem.a.tensors[1:])
+
+
+def copies(problem: ConvProblem, pixels: int) -> int:
+    """That move a strided box of so many. An image fills its tile along other axes, but a signal may have none."""
+    first, *others = [axis.stride for axis in problem.window if max(axis.filter, axis.stride) > 1] or [1]
+    return 1 if others or first > LIMITS.step else next_power_of_2(cdiv(pixels * first, LIMITS.extent))
 
 
 def writes_image(tensor: Strided) -> bool:

@@ -16,7 +16,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ...runtime.gluon import prefetch_maps, run_roles, sync_warps
+from ...runtime.gluon import as_box, prefetch_maps, run_roles, sync_warps
+from ..common import taps
 from ..common.access import await_inputs
 from ..common.fragments import accumulator_layout, in_slices
 
@@ -92,6 +93,25 @@ def channel_corner(
 ) -> gl.tuple:
     """The coordinates that follow the `AXES` of a pixel. Groups have an axis of their own, or lie `pitch` apart."""
     return (group, channel) if len(image.block_shape) == AXES + 2 else (group * pitch + channel,)
+
+
+@gluon.jit
+def copies(
+    image: tma.tensor_descriptor, corner: gl.tuple, buffer: gl.shared_memory_descriptor, axes: gl.tuple, steps: gl.tuple
+) -> gl.tuple:
+    """The corner and the memory of each copy that moves a box, whose pixels lie `steps` apart."""
+    rows: gl.constexpr = image.block_shape[-2]
+    count: gl.constexpr = buffer.shape[0] // rows
+    if count == 1:
+        found = ((corner, as_box(buffer, image)),)
+    else:
+        found, boxes = (), as_box(buffer, image, count)
+        for i in gl.static_range(count):
+            offsets, moved = taps.box_offsets(axes, gl.to_tensor(i * rows)), ()
+            for axis in gl.static_range(len(axes)):
+                moved += (corner[axis] + offsets[axis] * steps[axis],)
+            found += ((moved + corner[len(axes) :], boxes.index(i)),)
+    return found
 
 
 @gluon.jit

@@ -56,8 +56,10 @@ def _load_box(
 @gluon.jit
 def _load_image(job: TapJob, corner: gl.tuple, ring: Ring, step: gl.tensor, BYTES: gl.constexpr, C: Config) -> gl.tuple:
     slot, full = pipeline.acquire(ring, step, BYTES, C)
-    buffer = as_box(ring.a.index(slot * C.slabs), job.sources[0])
-    _load_box(job, 0, (corner[2], corner[1]) if job.planar else corner, full, buffer)
+    axes, corner = job.schedule.axes, (corner[2], corner[1]) if job.planar else corner
+    copies = pipeline.copies(job.sources[0], corner, ring.a.index(slot * C.slabs), axes, [axis.step for axis in axes])
+    for i in gl.static_range(len(copies)):
+        _load_box(job, 0, copies[i][0], full, copies[i][1])
     return slot, full
 
 

@@ -63,14 +63,15 @@ def _launch(builder: PlanBuilder, tiling: TapTiling, blocks: tuple[int, int] | N
     apart, programs = tiling.groups_lie_apart, tiling.keepers or min(items, device.processors)
     planar = maps.reads_plane(problem)
     assert not planar or cover.box == (1, tile.m)
+    loaded, stored = (cover.cut(tile.m // copies) for copies in (tiling.loads, tiling.copies // tiling.loads))
     mapped = functools.partial(
-        maps.image, cover=cover, steps=pitches, channels=store.slice_width, clipped=stores.ends_inside_a_slice(problem)
+        maps.image, cover=stored, steps=pitches, channels=store.slice_width, clipped=stores.ends_inside_a_slice(problem)
     )
     sign = -1 if cover.sweeps[-1].reversed else 1
     seam, sources = problem.a.seam or CHANNELS, problem.a.tensors if problem.a.sources else (a,)
 
     def source(tensor: Strided) -> TensorMap:
-        return maps.source(maps.unshared(tensor), cover, k, problem.tf32)
+        return maps.source(maps.unshared(tensor), loaded, k, problem.tf32)
 
     slices = cover.tiling(problem.groups, tiling.columns * tile.n // store.slice_width)
     with routed(builder, problem.sizes, problem.results, slices) as targets:
@@ -151,7 +152,7 @@ def _fit(problem: ConvProblem, device: Device, tile: TileConfig) -> _Fit | Refus
     if tile.halo and tiling.halo is None:
         along = " along each of two axes" * tile.stacked
         return Refusal(tile.name, f"it needs a run of taps at stride 1{along} that fits shared memory")
-    if tiling.one_image and not boxes.fits_one_image(problem, tile.m, maps.LIMITS):
+    if tiling.one_image and not boxes.fits_one_image(problem, tile.m, tiling.limits):
         return Refusal(tile.name, "the prologue differs between images, and this box would span several")
     fed = [tiling if feed is tiling.feed else replace(tiling, feed=feed) for feed in _feeds(tiling)]
     rate, bare_rate = min(each.rates() for each in fed)

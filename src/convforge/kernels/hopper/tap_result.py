@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ...runtime.gluon import as_box, sync_warps, tma_load, tma_store
+from ...runtime.gluon import sync_warps, tma_load, tma_store
 from ..common import taps
 from ..common.access import Target, all_inside, evaluate, store, store_plane
 from ..common.formats import encode
@@ -25,9 +25,12 @@ class Staging(NamedTuple):
 
 
 @gluon.jit
-def _corner(job: TapJob, image: tma.tensor_descriptor, tile: taps.Tile, column: gl.tensor) -> gl.tuple:
+def _copies(
+    job: TapJob, image: tma.tensor_descriptor, tile: taps.Tile, column: gl.tensor, buffer: gl.shared_memory_descriptor
+) -> gl.tuple:
     pixel = taps.in_order([span.first for span in tile.spans], job.order)
-    return pixel + pipeline.channel_corner(image, len(pixel), tile.group, job.width, column)
+    corner = pixel + pipeline.channel_corner(image, len(pixel), tile.group, job.width, column)
+    return pipeline.copies(image, corner, buffer, job.schedule.axes, [span.pitch for span in tile.spans])
 
 
 @gluon.jit
@@ -37,12 +40,14 @@ def begin(job: TapJob, tile: taps.Tile, own: Staging, C: Config) -> None:
         tma.store_wait(0)
         sync_warps()
         ready = own.fetched.index(0)
-        mbarrier.expect(ready, job.staged * len(job.residuals) * job.residuals[0].block_type.nbytes)
+        slice_bytes: gl.constexpr = C.m * C.slice_width * own.buffers.dtype.primitive_bitwidth // 8
+        mbarrier.expect(ready, job.staged * len(job.residuals) * slice_bytes)
         for i in gl.static_range(job.staged):
             for r in gl.static_range(len(job.residuals)):
-                corner = _corner(job, job.residuals[r], tile, tile.column * C.n + i * C.slice_width)
-                buffer = as_box(own.buffers.index(r * job.staged + i), job.residuals[r])
-                tma_load(job.residuals[r], corner, ready, buffer)
+                column, buffer = tile.column * C.n + i * C.slice_width, own.buffers.index(r * job.staged + i)
+                copies = _copies(job, job.residuals[r], tile, column, buffer)
+                for j in gl.static_range(len(copies)):
+                    tma_load(job.residuals[r], copies[j][0], ready, copies[j][1])
 
 
 @gluon.jit
@@ -102,5 +107,7 @@ def finish(job: TapJob, tile: taps.Tile, slices: gl.tuple, own: Staging, lap: gl
                 column = tile.column * C.n + i * C.slice_width
                 if column < job.width:  # past it lies the next group
                     for r in gl.static_range(len(job.outputs)):
-                        buffer = as_box(own.buffers.index(r * job.staged + i - first), job.outputs[r])
-                        tma_store(job.outputs[r], _corner(job, job.outputs[r], tile, column), buffer)
+                        buffer = own.buffers.index(r * job.staged + i - first)
+                        copies = _copies(job, job.outputs[r], tile, column, buffer)
+                        for j in gl.static_range(len(copies)):
+                            tma_store(job.outputs[r], *copies[j])

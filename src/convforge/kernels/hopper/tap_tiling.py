@@ -14,7 +14,7 @@ from ...runtime.device import Device
 from .. import cost
 from ..common import boxes
 from ..common.arguments import CHANNELS
-from ..common.boxes import Cover, Halo
+from ..common.boxes import Cover, Halo, Limits
 from ..family import cdiv
 from . import cycles, maps, stores
 from .tiles import MIN_STAGES, Slot, TileConfig
@@ -79,7 +79,7 @@ class TapTiling:
             return 128
         depth = problem.depth * problem.dtype.itemsize
         tiny = tile.m * tile.n <= 64 * 64 and problem.dtype not in dtypes.FP8 and not tile.prologue
-        if tiny and depth % 256 == 0:  # so small a step would be all barrier
+        if tiny and depth % 256 == 0 and self.loads == 1:  # so small a step would be all barrier
             return 256
         short = tile.stacked or (cdiv(depth, 64) % 2 and depth < 512)  # a stack's slot holds many taps
         return 32 if depth <= 32 else 64 if short else 128
@@ -109,9 +109,23 @@ class TapTiling:
         """Whether a box must lie in one."""
         return self.tile.prologue and _varies_by_image(self.problem)
 
+    @cached_property
+    def copies(self) -> int:
+        """Of the box that has the stride: the image's going forward, and the result's going backward."""
+        return maps.copies(self.problem, self.tile.m)
+
+    @property
+    def loads(self) -> int:
+        """Those of them that fill a slot."""
+        return self.copies if self.phases == 1 else 1
+
+    @cached_property
+    def limits(self) -> Limits:
+        return replace(maps.LIMITS, extent=maps.LIMITS.extent * self.copies)
+
     def _cover_of(self, problem: ConvProblem) -> Cover:
         run = SECTOR_BYTES // problem.results[0].tensor.dtype.itemsize if self.store.in_lines else 1
-        return boxes.cover(problem, self.tile.m, maps.LIMITS, self.halo, self.one_image, run)
+        return boxes.cover(problem, self.tile.m, self.limits, self.halo, self.one_image, run)
 
     @cached_property
     def cover(self) -> Cover:
@@ -205,7 +219,7 @@ class TapTiling:
             ragged += filter_rows * penalty * (self.feed is not Feed.PADDED)
         squares = tile.n // 32 if self.feed is Feed.TRANSPOSED else 0
         filter_copies = (run + 1) / 2 * len(tile.widths)  # a run's copies share most of their instructions
-        copies = (1 + (squares or filter_copies)) * swizzle_rows
+        copies = ((self.loads + 1) / 2 + (squares or filter_copies)) * swizzle_rows
         step = cycles.Step(size * run, rows, ragged, copies, run * (problem.dtype in dtypes.FP8), squares)
         if tile.stacked:
             return replace(step, reread=(tile.tiers + self.slot.taps - 1) / (tile.tiers * self.slot.taps))
