@@ -44,6 +44,16 @@ def test_direct_takes_a_long_filter_in_chunks(seed, device):
     run_some_candidate(problem, "direct", seed)
 
 
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("n", "steps"), [(1, 1), (19, 2)])
+def test_direct_adds_a_warp_s_sums_and_needs_no_second_launch_for_one_slice(n, steps, fused, device):
+    x, dy = integers((n, 3, 13, 15), torch.float16, device), integers((n, 6, 11, 13), torch.float16, device)
+    x[-1, 1, -1, -1] = torch.nan  # only the last tap reads it
+    problem = Sample("conv_backward_weight", (x, dy, (6, 1, 3, 3)), {"groups": 3, "out_dtype": torch.float32})
+    assert len(problem.plan(kernel="direct").steps) == steps
+    run_some_candidate(problem, "direct", n, **hooks(problem, n) if fused else {})
+
+
 def banded_problem(seed, device, **more):
     if "banded" not in usable(describe(torch.empty(0, device=device).device)):
         pytest.skip("needs Gluon")

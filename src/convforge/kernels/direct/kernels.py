@@ -192,6 +192,7 @@ def direct_weight(
     patches: tl.tensor,
     patch_counts: tl.tuple,
     patch_digit_of: tl.tuple,
+    ADDS_LANES: tl.constexpr,
     RESULTS: tl.tuple,
     TAPS: tl.tuple,
     SOURCES: tl.tuple,
@@ -199,7 +200,8 @@ def direct_weight(
 ) -> None:
     """Backward weight. A lane's own digits are its slice, its channels of dy and of x, and its chunk of taps.
 
-    Slices take the patches in turn, so that lanes which run together read neighbouring pixels.
+    Slices take the patches in turn, so that lanes which run together read neighbouring pixels. With `ADDS_LANES`,
+    a program's lanes differ only in their slice, and it stores their total as one slice.
     """
     await_inputs(job.overlap)
     group, digits, live = _locate(job, lanes, vector)
@@ -219,7 +221,11 @@ def direct_weight(
                 grown += (tl.where(exists, totals[t] + x[PRODUCTS[j][t]] * dy[j], totals[t]),)
             totals = grown
 
-    origin = (group, digits[0] * filters + digits[1], digits[2])
+    stored = digits[0]
+    if ADDS_LANES:
+        totals = [tl.broadcast(tl.sum(total, 0, keep_dims=True), total)[0] for total in totals]
+        stored, live = stored // lanes.shape[0], lanes == 0
+    origin = (group, stored * filters + digits[1], digits[2])
     for i in tl.static_range(len(job.walks)):
         origin += (digits[3 + i] * job.walks[i].chunk,)
     for t in tl.static_range(len(TAPS)):

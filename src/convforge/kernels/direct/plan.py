@@ -1,7 +1,8 @@
 """Fit a problem to the direct kernels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from ...runtime.compiler import gluon_fault
 from ...runtime.device import REGISTERS, Device
 from ...runtime.steps import Integer, Launch, map_leaves
 from ..common import arguments, splits
-from ..common.access import Hook
+from ..common.access import Hook, Target
 from ..common.arguments import GROUPS
 from ..common.emit import TRITON_TYPES
 from ..common.staging import repeats_input, stage
@@ -29,6 +30,9 @@ _LEAST_GROUPS = 8  # with fewer, both layouts fill their sectors
 _LIGHT_PRODUCTS = 72  # up to which a lane fits half of those registers
 _BRIEF_FLOPS = 2e7  # up to which latency sets the time, and gathering a filter costs less than one more launch
 _RESIDENT_LANES = 512  # of a processor
+# In channels-first backward weight:
+_WAVES = 8  # of resident lanes, so that the last is a small part of the whole
+_LEAST_PATCHES = 4  # of a lane; fewer take less time than adding up its sums
 
 
 @dataclass(frozen=True)
@@ -120,16 +124,18 @@ def _job(
     )
 
 
-def _launch(builder: PlanBuilder, tile: TileConfig, body: Any, job: Job, *args: Any, resident: int = 0) -> None:
+def _launch(
+    builder: PlanBuilder, tile: TileConfig, body: Any, job: Job, *args: Any, lanes: int = _LANES, resident: int = 0
+) -> None:
     """With `resident`, registers are capped so that so many lanes fit a processor."""
     kernel = direct
     if not gluon_fault(builder.device):
         from .laid_out import direct as kernel
-    args = (tl.constexpr(body), job, args, tl.constexpr(_LANES), tl.constexpr(tile.vector))
-    options = {"num_warps": _LANES // builder.device.warp_size}
+    args = (tl.constexpr(body), job, args, tl.constexpr(lanes), tl.constexpr(tile.vector))
+    options = {"num_warps": lanes // builder.device.warp_size}
     if resident and builder.device.backend == "cuda":
         options["maxnreg"] = REGISTERS // resident
-    builder.steps.append(Launch(tile.name, kernel, cdiv(job.lanes.value, _LANES), args, options))
+    builder.steps.append(Launch(tile.name, kernel, cdiv(job.lanes.value, lanes), args, options))
 
 
 def _resident(problem: ConvProblem, tile: TileConfig) -> int:
@@ -178,43 +184,44 @@ def patches(problem: ConvProblem, tile: TileConfig) -> list[int]:
     return [problem.batch, *(walk.blocks(axis.output) for walk, axis in zip(tile.walks, problem.window, strict=True))]
 
 
+@contextmanager
+def _sliced(builder: PlanBuilder, problem: ConvProblem, slices: int) -> Iterator[tuple[Hook, tuple[Target, ...]]]:
+    """As `splits.sliced`, but a slice is laid out as more filters, so that a lane's groups stay one vector."""
+    device, (groups, filters, *rest) = builder.device, problem.sizes
+    if slices == 1 and not groups_innermost(problem):
+        with routed(builder, problem.sizes, problem.results, vector_axis=None) as targets:
+            yield arguments.epilogue_hook(problem.epilogue, device, None), targets
+        return
+    order = (*range(1, len(problem.sizes)), GROUPS)
+    partial = builder.scratch(problem.accumulator, (groups, slices * filters, *rest), order)
+    yield Hook(None, (), ()), (arguments.target(partial, device, GROUPS),)
+    add_up(builder, partial, slices, order, ElementwiseProblem(problem.sizes, problem.epilogue, problem.results))
+
+
+def _slices(problem: ConvProblem, device: Device, patches: int, teams: int, team: int) -> int:
+    """That are stored. Each takes so many `teams` of `team` lanes, which add up their sums first."""
+    steps, resident = cdiv(patches, team), device.processors * _RESIDENT_LANES // team
+    most = resident // teams if team == 1 else min(cdiv(_WAVES * resident, teams), cdiv(steps, _LEAST_PATCHES))
+    return splits.choices(problem, steps, max(most, 1))[-1]
+
+
 def build_weight(builder: PlanBuilder, problem: ConvProblem, tile: TileConfig) -> None:
     last, problem = groups_innermost(problem), _prepared(builder, problem, tile.vector)
-    tile = _rebased(problem, tile)
+    tile, device = _rebased(problem, tile), builder.device
     counts, own = patches(problem, tile), (*problem.sizes[1:3], *(walk.chunks for walk in tile.walks))
-    wanted = (
-        builder.device.processors
-        * _RESIDENT_LANES
-        * (1 if last else 2)
-        // (problem.groups // tile.vector * math.prod(own))
-    )
-    if not last:  # a lane then stores each sum into a sector of its own, which takes longer than a patch
-        wanted = min(max(wanted, 32), math.prod(counts) // 2)
-    slices = splits.choices(problem, math.prod(counts), max(wanted, 1))[-1]
+    # Channels-first, a warp's lanes sum the same taps. Alone, each would store every sum into a sector of its own.
+    team = 1 if last else device.warp_size
+    slices = _slices(problem, device, math.prod(counts), problem.groups // tile.vector * math.prod(own), team)
     chunks, walk_order = range(5, 5 + len(tile.walks)), (0, *_spatial_order(problem, 1))
     order = (0, 2, *chunks, 1, 3, 4) if last else (0, 1, 3, 4, *chunks, 2)
-    # A slice is laid out as more filters, so that a lane's groups stay one vector.
-    sizes, in_memory = (
-        (problem.groups, slices * problem.sizes[1], *problem.sizes[2:]),
-        (*range(1, len(problem.sizes)), GROUPS),
-    )
-    partial = builder.scratch(problem.accumulator, sizes, in_memory)
-    target = arguments.target(partial, builder.device, GROUPS)
-    job = _job(problem, builder.device, tile, (Hook(None, (), ()), (target,)), (slices, *own), order)
     args = (
         problem.sizes[1],
-        slices,
+        slices * team,
         math.prod(counts),
         tuple(arguments.divisor(counts[digit]) for digit in walk_order),
         tuple(tl.constexpr(walk_order.index(digit)) for digit in range(len(counts))),
+        *map_leaves(tl.constexpr, (not last, *stencil(tile.walks))),
     )
-    _launch(
-        builder,
-        tile,
-        direct_weight,
-        job,
-        *args,
-        *map_leaves(tl.constexpr, stencil(tile.walks)),
-        resident=_resident(problem, tile),
-    )
-    add_up(builder, partial, slices, in_memory, ElementwiseProblem(problem.sizes, problem.epilogue, problem.results))
+    with _sliced(builder, problem, slices) as hooks:
+        job, lanes = _job(problem, device, tile, hooks, (slices * team, *own), order), _LANES if last else team
+        _launch(builder, tile, direct_weight, job, *args, lanes=lanes, resident=_resident(problem, tile))
