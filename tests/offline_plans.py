@@ -27,6 +27,17 @@ def image_sizes():
             print(*map(len, routes.values()))
 
 
+def routes():
+    """Of channels-first layers on which the next best route takes at least half as long again."""
+    pointwise = {"taps": 1, "stride": 1, "padding": 0, "first": True}
+    for plan in (
+        layer("conv", 3, torch.float32, 16, 8, 64, 1, **pointwise),
+        layer("conv_backward_weight", 2, torch.float16, 384, 384, 16, 2, **pointwise),
+        layer("conv", 3, torch.float16, 3, 3, 128, 1, first=True, stride=1),
+    ):
+        print(program(plan, devices.H100).kernel.partition("_")[0])
+
+
 def sizes_in_any_order():
     """Hopper's rates are kept for each layer. Prints the plans that differ from those made with none kept."""
 

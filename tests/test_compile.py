@@ -119,6 +119,11 @@ def test_fifty_image_sizes_need_at_most_six_kernels_on_each_of_two_routes():
 
 
 @pytest.mark.once
+def test_narrow_and_small_layers_take_their_quickest_route():
+    assert offline("routes", script="offline_plans.py").split() == ["planar", "swapped", "thin"]
+
+
+@pytest.mark.once
 def test_a_plan_does_not_depend_on_the_sizes_that_came_before():
     assert offline("sizes_in_any_order", script="offline_plans.py") == ""
 

@@ -16,6 +16,7 @@ HOPPER_LAUNCH_SECONDS = 2.1e-6
 HOPPER_REDUCE_SECONDS = 1.6e-6  # its launch overlaps the main kernel's end
 STACKED_SECONDS = 1.0e-6  # to fill the first slot of a tile with two halos
 BANDED_SECONDS = 5.0e-6  # to gather its bands, and to wait for its first row
+PLANAR_SECONDS = (2.0e-6, 5.5e-6)  # in backward weight: with one slice, and with a second kernel that adds several
 SPLIT_SECONDS = 4.0e-6  # of a split sum's second kernel, and of sums that leave in 32 bits
 
 
@@ -59,6 +60,7 @@ PERMUTING = Efficiency(memory=0.5907, gathered=0.05261)  # one that permutes or 
 THIN_SCATTERED = (3, 7)  # from a channels-first wide image in backward weight: up to 64 channels in a tile, and 128
 THIN_WIDE_TYPE = (2, 3)  # with 32 bits, which take twice the registers: for few terms, and for many
 THIN_SPILLS = (3, 6)  # in backward weight with many terms and too few rows for wgmma; more if both sides are gathered
+THIN_LOOPED = 2  # with too many terms to unroll, whose addresses are then worked out in the loop
 THIN_INTERLEAVED = 1.5  # with groups side by side, beyond what the portable kernel loses there and does not count
 
 

@@ -70,11 +70,12 @@ class Refusal:
 
 
 def ranked(
-    build: Callable[..., None], problem: ConvProblem, tiles: Mapping[str, object], rate: float
+    build: Callable[..., None], problem: ConvProblem, tiles: Mapping[str, object], rate: float, start: float = 0
 ) -> list[Offer | Refusal]:
-    """Offers for named tiles that one estimate serves. The earlier are preferred."""
+    """Offers for named tiles that one estimate serves. The earlier are preferred. `start` is in seconds."""
+    seconds = start + rate * problem.pixels
     return [
-        Offer(name, partial(build, problem=problem, name=name, tile=tile), rate * problem.pixels, rate * (1 + i / 100))
+        Offer(name, partial(build, problem=problem, name=name, tile=tile), seconds, rate * (1 + i / 100))
         for i, (name, tile) in enumerate(tiles.items())
     ]
 

@@ -17,10 +17,10 @@ def _family(name: str) -> str:
 
 
 def _may_win(offer: Offer, best: Offer) -> bool:
-    """At some size. The banded kernels are slow to start."""
+    """At some size. The banded and planar kernels are slow to start."""
     if best.route[1] == "banded":
         return offer.route in (("direct",) * 2, ("thin",) * 2, ("hopper",) * 2)
-    return offer.counts_tiles and best.route[1] == "hopper" and offer.rate < _NEAR * best.rate
+    return offer.counts_tiles and best.route[1] in ("hopper", "planar") and offer.rate < _NEAR * best.rate
 
 
 def _cheapest(offers: Sequence[Offer]) -> Offer:

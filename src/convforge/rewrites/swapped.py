@@ -87,9 +87,9 @@ def rewrites(given: ConvProblem, device: Device) -> list[Rewrite | Refusal]:
         ]
     around = functools.partial(_weight if weight else _taps, problem=problem)
     rows = problem.sizes[1 if weight else CHANNELS]
-    # With 16 bits and few results to a pixel, memory binds and the planar family does as well. Its rate counts memory.
+    # With few results to a pixel, memory binds and the planar family does as well. Its rate counts memory.
     size = problem.dtype.itemsize
-    streams = size <= 2 and (weight or rows <= _FEW_ROWS)
+    streams = size <= 2 if weight else rows * max(size, 2) <= 2 * _FEW_ROWS
     moved = cost.Work(memory=streams * (max(rows, 16) + max(problem.depth, 16)) * size)
     streaming = cost.shared_seconds(moved, cost.STREAMING, device)
     copying = cost.PASS_SECONDS * (not weight and _needs_copy(problem))

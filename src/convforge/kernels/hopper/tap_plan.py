@@ -122,7 +122,7 @@ def _size_class(problem: ConvProblem, tile: TileConfig) -> int:
     """Class 2 is for mid-sized images. A tile that would win it by rate, but not suit them, competes in class 1."""
     covers_all = tile.halo and problem.columns <= tile.n
     fits_badly = len(tile.widths) > 1 and problem.columns % tile.n != 0
-    return 1 if tile.size_class == 2 and (covers_all or fits_badly) else tile.size_class
+    return 1 if covers_all or (tile.size_class == 2 and fits_badly) else tile.size_class
 
 
 @dataclass(frozen=True)

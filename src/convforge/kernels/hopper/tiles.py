@@ -91,7 +91,7 @@ TAP_TILES = (
         replace(tile, halo=True)
         for tile in (
             _pingpong(256, 32, size_class=2),
-            _pingpong(128, 64, size_class=2),
+            _pingpong(128, 64, size_class=7),
             _pingpong(128, 64, 32, size_class=2),
             replace(_pingpong(256, 32, size_class=2), stacked=True),
         )

@@ -61,11 +61,19 @@ def _build_taps(builder: PlanBuilder, problem: ConvProblem, name: str, tile: tup
         _launch(builder, problem, name, tile, planar_taps, images * groups * pieces * rows, *args)
 
 
+def _weight_tiles(problem: ConvProblem, tile: tuple[int, ...]) -> tuple[int, int, int]:
+    return problem.groups, cdiv(problem.sizes[1], tile[0]), cdiv(problem.depth, tile[1])
+
+
+def _slices(problem: ConvProblem, tile: tuple[int, ...], device: Device) -> int:
+    steps, tiles = cdiv(problem.window[0].input, tile[2]) * problem.batch, math.prod(_weight_tiles(problem, tile))
+    return splits.choices(problem, steps, max(2 * device.processors // tiles, 1))[-1]
+
+
 def _build_weight(builder: PlanBuilder, problem: ConvProblem, name: str, tile: tuple[int, ...]) -> None:
-    device, (groups, filters, channels, _) = builder.device, problem.sizes
-    counts, steps = (groups, cdiv(filters, tile[0]), cdiv(channels, tile[1])), cdiv(problem.window[0].input, tile[2])
-    total = steps * problem.batch
-    slices = splits.choices(problem, total, max(2 * device.processors // math.prod(counts), 1))[-1]
+    device, (_, filters, channels, _) = builder.device, problem.sizes
+    counts, steps = _weight_tiles(problem, tile), cdiv(problem.window[0].input, tile[2])
+    total, slices = steps * problem.batch, _slices(problem, tile, device)
     with splits.sliced(builder, problem, slices) as (epilogue, targets):
         args = (
             arguments.factor_hook(problem.a, device, PIXELS),
@@ -97,8 +105,7 @@ def _tiles(problem: ConvProblem, device: Device, gathers: bool) -> list[tuple[in
 
 def _is_small(problem: ConvProblem, tile: tuple[int, ...], device: Device) -> bool:
     if problem.direction is Direction.BACKWARD_WEIGHT:  # a slice would store more than it reads
-        tiles = problem.groups * cdiv(problem.sizes[1], tile[0]) * cdiv(problem.depth, tile[1])
-        return tiles * problem.pixels < _LEAST_SLICE * 2 * device.processors
+        return math.prod(_weight_tiles(problem, tile)) * problem.pixels < _LEAST_SLICE * 2 * device.processors
     tiles = math.prod(problem.sizes[:2]) * cdiv(problem.columns, tile[0]) * cdiv(problem.sizes[PIXELS], tile[1])
     return tiles < device.processors / 2
 
@@ -126,4 +133,5 @@ def offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]:
         if not weight and problem.depth >= _LONG_SUM and device.hopper:  # few programs, which wait for every step
             tiles.insert(0, (*tiles[0][:2], 2 * tiles[0][2]))
     named = {f"planar_{'x'.join(map(str, tile))}": tile for tile in tiles}
-    return ranked(_build_weight if weight else _build_taps, flat, named, rate)
+    start = cost.PLANAR_SECONDS[_slices(flat, tiles[0], device) > 1] if weight else 0
+    return ranked(_build_weight if weight else _build_taps, flat, named, rate, start)

@@ -88,6 +88,8 @@ def _plain_offers(problem: ConvProblem, device: Device) -> list[Offer | Refusal]
     rate *= cost.THIN_WIDE_TYPE[terms > 2 * _STEP] if wide_type else 1
     if weight and terms > 2 * _STEP and width < 64:
         rate *= cost.THIN_SPILLS[scattered]
+    if not weight and terms > _MAX_UNROLL * _STEP:
+        rate *= cost.THIN_LOOPED
     # 64 pixels make two warps, whose registers hold a wide tile only if it takes one step.
     # In backward weight, mma.sync holds both operands in registers, and with many terms has no room for 128 pixels.
     crowded = weight and terms > 2 * _STEP and device.backend == "cuda" and not device.hopper
