@@ -21,7 +21,7 @@ first-call = $(PYTHON) first_call.py
 models = $(PYTHON) models.py --output $(RESULTS)/models.json
 unchanged = $(PYTHON) unchanged.py speed
 first-step = $(PYTHON) unchanged.py start resnet50 && $(PYTHON) unchanged.py start efficientnet-b0
-draw = $(PYTHON) draw.py 3 > $(RESULTS)/drawn.csv && $(BENCH) $(RESULTS)/draw.csv $(RESULTS)/drawn.csv
+draw = $(PYTHON) draw.py 4 > $(RESULTS)/drawn.csv && $(BENCH) $(RESULTS)/draw.csv $(RESULTS)/drawn.csv
 decoders = $(PYTHON) decoders.py
 # The second batch has more than 2^31 elements.
 large-batch = $(RUN) -n 63 && $(RUN) -n 64
