@@ -26,7 +26,7 @@ first-step = $(START) resnet50 && $(START) efficientnet-b0
 first-step += && $(START) resnet50 --no-precompile && $(START) resnet50 --no-precompile --no-wait
 # `unchanged` has filled the cache.
 first-step += && $(START) resnet50 --no-precompile --no-empty-cache
-sizes = $(PYTHON) unchanged.py sizes
+sizes = $(PYTHON) unchanged.py sizes --count 100
 draw = $(PYTHON) draw.py 4 > $(RESULTS)/drawn.csv && $(BENCH) $(RESULTS)/draw.csv $(RESULTS)/drawn.csv
 decoders = $(PYTHON) decoders.py && $(PYTHON) decoders.py cogvideox hifigan --ways eager,back-end
 # The second batch has more than 2^31 elements.
